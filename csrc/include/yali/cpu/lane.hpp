@@ -1,0 +1,173 @@
+// A lane that is one CPU thread. protocol/collectives.hpp describes its primitives.
+#pragma once
+
+#include <array>
+#include <cstring>
+
+#include "yali/cpu/reduce.hpp"
+#include "yali/cpu/waiting.hpp"
+#include "yali/protocol/collectives.hpp"
+#include "yali/protocol/turn.hpp"
+
+namespace yali::detail::cpu {
+
+/// How a lane behaves in the product. Tests substitute their own, to imitate a GPU and to add delays.
+struct Habits {
+  using Memory = cpu::Memory;
+  /// Stream data meant for all peers is written once, into the sender's own box, and read from there.
+  /// That spares a copy per peer. A GPU pushes instead, since a remote read costs two link crossings.
+  static constexpr bool kSharesInPlace = true;
+};
+
+template <class Habits = cpu::Habits>
+class Lane {
+ public:
+  using Memory = typename Habits::Memory;
+
+  explicit Lane(const Link& start) : link(start) {}
+
+  Link link;
+
+  template <Wire kWire, class PieceOf>
+  void scatter(Boxes<kWire> boxes, const std::byte* from, PieceOf piece_of) {
+    each_peer([&](int peer) {
+      const Piece piece = piece_of(peer);
+      put(boxes, peer, from + piece.offset, piece.bytes);
+    });
+  }
+
+  template <Wire kWire>
+  void share(Boxes<kWire> boxes, const std::byte* from, std::byte* keep, std::size_t bytes, int skip) {
+    if (in_place(boxes)) {
+      put(boxes, link.rank(), from, bytes);
+    } else {
+      each_peer([&](int peer) {
+        if (peer != skip) put(boxes, peer, from, bytes);
+      });
+    }
+    if (keep != nullptr) copy(keep, from, bytes);
+  }
+
+  template <Wire kWire, class PieceOf>
+  void gather(Boxes<kWire> boxes, std::byte* to, PieceOf piece_of) {
+    each_peer([&](int peer) {
+      const Piece piece = piece_of(peer);
+      take(boxes, peer, true, to + piece.offset, piece.bytes);
+    });
+  }
+
+  template <Wire kWire>
+  void reduce(Boxes<kWire> boxes, const std::byte* own, std::byte* to, std::size_t bytes, bool shared,
+              const std::type_identity_t<Boxes<kWire>>* onward) {
+    std::array<const std::byte*, kMaxHostRanks> sources;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+    sources[link.rank()] = own;
+    each_peer([&](int peer) { sources[peer] = receive(boxes, peer, shared, bytes); });
+    if (!ok_) return;
+    const Fingerprint& call = link.task->fingerprint;
+    const Reducer reducer(call.type, call.op, link.ranks(), factors());
+    if constexpr (in_place(Boxes<kWire>{})) {
+      reducer(sources.data(), bytes, to, onward != nullptr ? link.box(*onward, link.rank(), link.rank()) : nullptr);
+    } else {
+      reducer(sources.data(), bytes, to, nullptr);
+      if (onward != nullptr) share(*onward, to, nullptr, bytes, kNobody);
+    }
+  }
+
+  template <Wire kWire>
+  void forward(Boxes<kWire> boxes, int sender, std::byte* to, std::size_t bytes, Boxes<kWire> onward) {
+    take(boxes, sender, false, to, bytes);
+    if (ok_) share(onward, to, nullptr, bytes, sender);
+  }
+
+  template <class Pending>
+  void wait(Pending pending) {
+    ok_ = ok_ && wait_for(link, pending);
+  }
+
+  bool sync() { return ok_; }
+
+  template <class Body>
+  void once(Body body) {
+    body();
+  }
+
+  template <class Body>
+  std::uint32_t from_one(Body body) {
+    return body();
+  }
+
+  template <class Body>
+  void each_peer(Body body) {
+    for (int turn = 1; turn < link.ranks(); ++turn) body(link.peer(turn));
+  }
+
+  void wake_peers() { wake_sleepers(link); }
+  void wipe(std::byte* at, std::size_t bytes) { std::memset(at, 0, bytes); }
+  void give_up(const Suspicion& suspicion) { gives_up<Memory>(link, suspicion); }
+  double* factors() { return factors_.data(); }
+
+ private:
+  static void copy(std::byte* to, const std::byte* from, std::size_t bytes) {
+    if (bytes != 0) std::memcpy(to, from, bytes);
+  }
+
+  template <Wire kWire>
+  static constexpr bool in_place(Boxes<kWire> /*boxes*/) {
+    return kWire == Wire::kStream && Habits::kSharesInPlace;
+  }
+
+  void put(StreamBoxes boxes, int receiver, const std::byte* from, std::size_t bytes) {
+    copy(link.box(boxes, link.rank(), receiver), from, bytes);
+  }
+
+  void put(FlashBoxes boxes, int receiver, const std::byte* from, std::size_t bytes) {
+    for (std::size_t done = 0; done < bytes; done += kPacketData) {
+      std::uint64_t data = 0;
+      std::memcpy(&data, from + done, lesser<std::size_t>(kPacketData, bytes - done));
+      Memory::store(*link.packet(boxes, link.rank(), receiver, done / kPacketData), link.pack(data));
+    }
+  }
+
+  /// Returns where the sender's bytes can be read.
+  const std::byte* receive(StreamBoxes boxes, int sender, bool shared, std::size_t /*bytes*/) {
+    return link.box(boxes, sender, shared && in_place(boxes) ? sender : link.rank());
+  }
+
+  const std::byte* receive(FlashBoxes boxes, int sender, bool /*shared*/, std::size_t bytes) {
+    std::uint64_t* data = unpacked_[sender];
+    for (std::size_t i = 0; i * kPacketData < bytes; ++i) {
+      const Packet& awaited = *link.packet(boxes, sender, link.rank(), i);
+      Packet packet{};
+      wait([&] { return link.is_current(packet = Memory::load(awaited)) ? 0 : rank_bit(sender); });
+      data[i] = unpack(packet);
+    }
+    return reinterpret_cast<const std::byte*>(data);
+  }
+
+  template <Wire kWire>
+  void take(Boxes<kWire> boxes, int sender, bool shared, std::byte* to, std::size_t bytes) {
+    const std::byte* from = receive(boxes, sender, shared, bytes);
+    if (ok_) copy(to, from, bytes);
+  }
+
+  bool ok_ = true;
+  // Left uninitialised: clearing them would cost more than a small call.
+  std::array<double, kMaxHostRanks> factors_;
+  std::uint64_t unpacked_[kMaxHostRanks][kHostFlashBox / kPacketData];
+};
+
+/// Runs one lane of a call on this thread. False if it failed; the rank's mailbox then says why.
+template <class Habits = cpu::Habits>
+bool run_lane(const Link& link, const Range* parts) {
+  Lane<Habits> lane(link);
+  const auto run = [&]<class Schedule>(Schedule /*schedule*/) {
+    if (link.task->fingerprint.collective == Collective::kAllreduce) {
+      allreduce<Schedule>(lane);
+    } else {
+      exchange<Schedule>(lane, parts);
+    }
+  };
+  return take_turn(lane, [&] { link.task->plan.wire == Wire::kFlash ? run(Flash{}) : run(Stream{}); });
+}
+
+}  // namespace yali::detail::cpu

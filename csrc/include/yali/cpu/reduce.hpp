@@ -1,0 +1,146 @@
+// The CPU's reduction: the pairwise tree over the ranks, one cache-resident block at a time.
+#pragma once
+
+#include <bit>
+#include <cfenv>
+#include <utility>
+
+#include "yali/cpu/passes.hpp"
+
+namespace yali::detail::cpu {
+
+/// Rounds to nearest and keeps subnormals while it lives, whatever mode the thread was in.
+class ExactFloats {
+ public:
+  ExactFloats(const ExactFloats&) = delete;
+  ExactFloats& operator=(const ExactFloats&) = delete;
+
+#ifdef __x86_64__
+  ExactFloats() {
+    if (differs()) _mm_setcsr(kDefaultMode);
+  }
+  ~ExactFloats() {
+    if (differs()) _mm_setcsr(saved_);
+  }
+
+ private:
+  static constexpr unsigned kDefaultMode = 0x1f80;
+  static constexpr unsigned kStatusFlags = 0x3f;
+  [[nodiscard]] bool differs() const { return (saved_ & ~kStatusFlags) != kDefaultMode; }
+  unsigned saved_ = _mm_getcsr();
+#else
+  ExactFloats() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~ExactFloats() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_;
+#endif
+};
+
+class Reducer {
+ public:
+  /// `factors` holds one multiplier per rank, and is read only under Op::kPremulSum.
+  Reducer(DataType type, Op op, int ranks, const double* factors, Isa isa = best_isa())
+      : ranks_(ranks), factors_(factors) {
+    visit_reduction<std::uint8_t>(type, op, [&](auto reduction) { choose_passes(reduction, op, isa); });
+  }
+
+  /// Reduces one array per rank into `out`, and into `copy` unless it is null. `out` may be one of the arrays.
+  void operator()(const std::byte* const* sources, std::size_t bytes, std::byte* out, std::byte* copy) const {
+    const ExactFloats exact;
+    Scratch scratch;
+    for (std::size_t offset = 0; offset < bytes; offset += block_bytes_) {
+      const std::size_t length = lesser(block_bytes_, bytes - offset);
+      const Block block{sources, offset, length / element_bytes_};
+      std::byte* result = out + offset;
+      // The last pass writes the result in place. No earlier one may: `out` can be a source.
+      const bool ends_with_tree = average_ == nullptr && narrow_ == nullptr;
+      const std::byte* sum = fold(block, 0, ranks_, ends_with_tree ? result : scratch[0], scratch);
+      if (average_ != nullptr) {
+        std::byte* mean = narrow_ == nullptr ? result : scratch[0];
+        average_(mean, sum, reinterpret_cast<const std::byte*>(&average_operand_), block.count);
+        sum = mean;
+      }
+      if (narrow_ != nullptr) {
+        narrow_(result, sum, nullptr, block.count);
+      } else if (sum != result) {
+        std::memcpy(result, sum, length);
+      }
+      if (copy != nullptr) std::memcpy(copy + offset, result, length);
+    }
+  }
+
+ private:
+  static constexpr std::size_t kScratchBytes = 4096;
+  static constexpr int kLevels = std::bit_width(unsigned{kMaxHostRanks});
+
+  struct alignas(kLine) Level {
+    std::byte bytes[kScratchBytes];
+    operator std::byte*() { return bytes; }  // NOLINT(google-explicit-constructor)
+  };
+  using Scratch = Level[kLevels];
+
+  struct Block {
+    const std::byte* const* sources;
+    std::size_t offset;
+    std::size_t count;
+  };
+
+  template <class Reduction>
+  void choose_passes(Reduction /*reduction*/, Op op, Isa isa) {
+    using Element = typename Reduction::Element;
+    using Sum = typename Reduction::Sum;
+    element_bytes_ = sizeof(Element);
+    block_bytes_ = kScratchBytes / sizeof(Sum) * sizeof(Element);
+    combine_ = pass_for<Combine<Sum, Reduction::kOp>>(isa);
+    if constexpr (!std::is_same_v<Element, Sum>) {
+      widen_ = pass_for<Convert<Element, Sum>>(isa);
+      narrow_ = pass_for<Convert<Sum, Element>>(isa);
+    }
+    if constexpr (std::is_floating_point_v<Sum> || Reduction::kOp == Op::kAvg) {
+      if (op == Op::kAvg) average_ = divide<Sum>;
+      average_operand_ = ranks_;
+    }
+    if constexpr (std::is_floating_point_v<Sum>) {
+      if (op == Op::kPremulSum) scale_ = pass_for<Scale<Sum>>(isa);
+      if (op == Op::kAvg && std::has_single_bit(static_cast<unsigned>(ranks_))) {
+        average_ = pass_for<Scale<Sum>>(isa);  // the reciprocal is exact
+        average_operand_ =
+            bits_as<double>(std::uint64_t{1023U - std::countr_zero(static_cast<unsigned>(ranks_))} << 52);
+      }
+    }
+  }
+
+  /// The subtree of `count` ranks from `first`: in `into`, or where it already lies if it needs no work.
+  const std::byte* fold(const Block& block, int first, int count, std::byte* into, Level* scratch) const {
+    if (count == 1) {
+      const std::byte* values = block.sources[first] + block.offset;
+      if (widen_ != nullptr) widen_(into, std::exchange(values, into), nullptr, block.count);
+      if (scale_ != nullptr) {
+        scale_(into, std::exchange(values, into), reinterpret_cast<const std::byte*>(factors_ + first), block.count);
+      }
+      return values;
+    }
+    const int half = static_cast<int>(std::bit_ceil(static_cast<unsigned>(count)) / 2);
+    const std::byte* left = fold(block, first, half, scratch[0], scratch);
+    const std::byte* right = fold(block, first + half, count - half, scratch[1], scratch + 1);
+    combine_(into, left, right, block.count);
+    return into;
+  }
+
+  int ranks_;
+  const double* factors_;
+  std::size_t element_bytes_ = 0;
+  std::size_t block_bytes_ = 0;
+  Pass widen_ = nullptr;
+  Pass scale_ = nullptr;
+  Pass combine_ = nullptr;
+  Pass average_ = nullptr;
+  Pass narrow_ = nullptr;
+  double average_operand_ = 1;
+};
+
+}  // namespace yali::detail::cpu

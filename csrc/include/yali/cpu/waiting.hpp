@@ -1,0 +1,92 @@
+// How a CPU lane waits: it spins briefly, then yields, then sleeps on a futex that its peers ring.
+#pragma once
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+
+#include "yali/protocol/failure.hpp"
+
+namespace yali::detail::cpu {
+
+/// Accesses to words that other ranks touch. On a CPU every one of them acquires or releases.
+struct Memory {
+  static std::uint64_t acquire(const std::uint64_t& word) { return __atomic_load_n(&word, __ATOMIC_ACQUIRE); }
+  static void release(std::uint64_t& word, std::uint64_t value) { __atomic_store_n(&word, value, __ATOMIC_RELEASE); }
+
+  static std::uint64_t load(const std::uint64_t& word) { return acquire(word); }
+  static void store(std::uint64_t& word, std::uint64_t value) { release(word, value); }
+
+  static Packet load(const Packet& packet) { return {acquire(packet.low), acquire(packet.high)}; }
+  static void store(Packet& packet, const Packet& value) {
+    release(packet.low, value.low);
+    release(packet.high, value.high);
+  }
+
+  /// Returns the word as it was.
+  static std::uint64_t set_lowest_bit(std::uint64_t& word) { return __atomic_fetch_or(&word, 1, __ATOMIC_ACQ_REL); }
+};
+
+inline void relax() {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+/// Call after writing what peers wait for. With the fence in `sleep_unless`, either the sleeper sees
+/// that write or this sees the sleeper.
+inline void wake_sleepers(const Link& link) {
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  for (int turn = 1; turn < link.ranks(); ++turn) {
+    std::uint32_t& word = link.state(link.peer(turn)).asleep;
+    const std::atomic_ref asleep(word);
+    if (asleep.load(std::memory_order_relaxed) != 0 && asleep.exchange(0, std::memory_order_relaxed) != 0) {
+      syscall(SYS_futex, &word, FUTEX_WAKE, 1, nullptr, nullptr, 0);
+    }
+  }
+}
+
+template <class Ready>
+void sleep_unless(const Link& link, Ready ready) {
+  // Nobody rings for a deadline, an abort or a notice, so a sleep is short.
+  constexpr timespec kLongestSleep{.tv_sec = 0, .tv_nsec = 20'000'000};
+  std::uint32_t& word = link.state(link.rank()).asleep;
+  std::atomic_ref(word).store(1, std::memory_order_relaxed);
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (!ready()) syscall(SYS_futex, &word, FUTEX_WAIT, 1, &kLongestSleep, nullptr, 0);
+  std::atomic_ref(word).store(0, std::memory_order_relaxed);
+}
+
+/// Waits until pending() returns no rank bits. False if the lane gave up.
+template <class Pending>
+bool wait_for(const Link& link, Pending pending) {
+  using Clock = std::chrono::steady_clock;
+  constexpr int kSpins = 64;
+  // Several times what a sleep and a wake-up cost.
+  constexpr std::chrono::microseconds kStayAwake{200};
+
+  for (int spin = 0; spin < kSpins; ++spin) {
+    if (pending() == 0) return true;
+    relax();
+  }
+  const Clock::time_point start = Clock::now();
+  for (std::uint64_t awaited = pending(); awaited != 0; awaited = pending()) {
+    const std::chrono::nanoseconds waited = Clock::now() - start;
+    if (waited < kStayAwake) {
+      sched_yield();  // the peer may be waiting for this very core
+      continue;
+    }
+    const bool expired = static_cast<std::uint64_t>(waited.count()) >= link.task->timeout_ns;
+    if (gives_up<Memory>(link, {.awaited = awaited, .expired = expired})) return false;
+    sleep_unless(link, [&] { return pending() == 0; });
+  }
+  return true;
+}
+
+}  // namespace yali::detail::cpu

@@ -1,0 +1,133 @@
+// A lane that is one CUDA block: who does what in it, and how it waits.
+//
+// The last warp talks to the peers and the others move data, so a fence never holds up a copy.
+#pragma once
+
+#include "yali/cuda/reduce.cuh"
+#include "yali/protocol/failure.hpp"
+
+namespace yali::detail::cuda {
+
+inline constexpr std::uint32_t kWarp = 32;
+inline constexpr std::uint32_t kMoverWarps = 8;
+inline constexpr std::uint32_t kMovers = kMoverWarps * kWarp;
+inline constexpr std::uint32_t kBlockThreads = kMovers + kWarp;
+inline constexpr std::uint32_t kBlocksPerMultiprocessor = 3;
+
+/// Out of line, to keep the polling loops small.
+inline __device__ __noinline__ bool judge(Link link, Suspicion suspicion) { return gives_up<Memory>(link, suspicion); }
+
+class Block {
+ public:
+  using Memory = cuda::Memory;
+
+  __device__ explicit Block(const Link& start) : link(start) {}
+
+  Link link;
+
+  template <class Pending>
+  __device__ __forceinline__ void wait(Pending pending) {
+    // Judging reads host memory, so it happens only every few hundred microseconds.
+    constexpr std::uint32_t kPollsPerJudgement = 1024;
+    if (!ok_) return;
+    std::uint64_t start = 0;
+#pragma unroll 1
+    for (std::uint32_t polls = 1;; ++polls) {
+      const std::uint64_t awaited = pending();
+      if (awaited == 0) return;
+      if (polls % kPollsPerJudgement != 0) continue;
+      const std::uint64_t now = now_ns();
+      if (start == 0 || now < start) start = now;
+      if (judge(link, {.awaited = awaited, .expired = now - start >= link.task->timeout_ns})) break;
+    }
+    ok_ = false;
+  }
+
+  __device__ __forceinline__ bool sync() { return ok_ = __syncthreads_and(static_cast<int>(ok_)) != 0; }
+
+  template <class Body>
+  __device__ __forceinline__ void once(Body body) {
+    if (thread_index() == kMovers) body();
+  }
+
+  template <class Body>
+  __device__ __forceinline__ std::uint32_t from_one(Body body) {
+    __shared__ std::uint32_t result;
+    once([&] { result = body(); });
+    __syncthreads();
+    return result;
+  }
+
+  template <class Body>
+  __device__ __forceinline__ void each_peer(Body body) {
+    const int turn = static_cast<int>(thread_index()) - static_cast<int>(kMovers);
+    if (turn >= 1 && turn < link.ranks()) body(link.peer(turn));
+  }
+
+  __device__ void wake_peers() {}
+
+  __device__ void wipe(std::byte* at, std::uint32_t bytes) {
+    auto* packets = reinterpret_cast<Packet*>(at);
+#pragma unroll 1
+    for (std::uint32_t i = thread_index(); i < bytes / sizeof(Packet); i += kBlockThreads)
+      Memory::store(packets[i], {});
+    __threadfence_system();
+    __syncthreads();
+  }
+
+  __device__ void give_up(const Suspicion& suspicion) { judge(link, suspicion); }
+
+  __device__ __forceinline__ double* factors() {
+    __shared__ double factors[kMaxDeviceRanks];
+    return factors;
+  }
+
+ protected:
+  [[nodiscard]] __device__ __forceinline__ ReduceArguments reduce_arguments() {
+    return {link.task->fingerprint.type, link.task->fingerprint.op, link.ranks(), factors()};
+  }
+
+  /// Calls body with the smallest of the compiled tree widths that holds all ranks.
+  template <class Body>
+  __device__ __forceinline__ void with_width(Body body) {
+    if (link.ranks() <= 2) {
+      body(std::integral_constant<int, 2>{});
+    } else if (link.ranks() <= 4) {
+      body(std::integral_constant<int, 4>{});
+    } else {
+      body(std::integral_constant<int, kMaxDeviceRanks>{});
+    }
+  }
+
+  /// Calls body(index) for each index below `count`, spread over the movers. Index i is always the same thread's.
+  template <class Body>
+  __device__ __forceinline__ void each_index(std::uint32_t count, std::uint32_t stride, Body body) {
+    if (thread_index() >= kMovers) return;
+#pragma unroll 1
+    for (std::uint32_t index = thread_index(); index < count; index += stride) body(index);
+  }
+
+  /// Deals tiles of each peer's piece to the mover warps, peers first, so that all links are busy at once.
+  /// Calls body(peer, offset in the peer's box, the tile).
+  template <std::uint32_t kTileBytes, class PieceOf, class Body>
+  __device__ __forceinline__ void each_tile(PieceOf piece_of, Body body) {
+    const std::uint32_t peers = link.ranks() - 1;
+    std::uint32_t turn = thread_index() / kWarp;
+    if (turn >= kMoverWarps || peers == 0) return;
+#pragma unroll 1
+    for (std::uint32_t offset = 0;; turn += kMoverWarps) {
+      // The same as dividing by `peers`, in far fewer instructions for so small a number.
+#pragma unroll 1
+      for (; turn >= peers; turn -= peers) offset += kTileBytes;
+      if (offset >= link.task->plan.slice_bytes) return;
+      const int peer = link.peer(static_cast<int>(turn + 1));
+      const Piece tile = piece_of(peer).cut(offset, kTileBytes);
+      if (tile.bytes != 0) body(peer, offset, tile);
+    }
+  }
+
+ private:
+  bool ok_ = true;  // per thread, until sync() joins them
+};
+
+}  // namespace yali::detail::cuda

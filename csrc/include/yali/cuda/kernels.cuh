@@ -1,0 +1,89 @@
+// The kernels. Block x of a launch is lane x, and row y is the launch's y-th rank.
+#pragma once
+
+#include <array>
+
+#include "yali/cuda/flash_lane.cuh"
+#include "yali/cuda/stream_lane.cuh"
+#include "yali/protocol/turn.hpp"
+
+namespace yali::detail::cuda {
+
+/// Passed by value, so that a captured graph owns its copy.
+struct Launch {
+  Task task;
+  std::byte* workspaces[2 * kMaxDeviceRanks];
+  Seat seats[kMaxDeviceRanks];  // one, unless several ranks of this process share the GPU
+  Range parts[kMaxDeviceRanks];
+};
+
+/// The host has moved on by the time a call fails, so its output must not look like a result.
+/// All ones is a NaN in every float format.
+inline __device__ __noinline__ void poison(Link link, const Range* parts) {
+  if (!is_floating(link.task->fingerprint.type)) return;
+  each_output(link, parts, [&](Range range) {
+    std::byte* output = link.seat->buffers.recv + range.offset;
+    for (std::size_t i = threadIdx.x; i < range.bytes; i += kBlockThreads) output[i] = std::byte{0xff};
+  });
+}
+
+template <class Lane, class Body>
+__device__ __forceinline__ void run_lane(const Launch& launch, Body collective) {
+  Lane lane(Link{&launch.task, &launch.seats[blockIdx.y], launch.workspaces, blockIdx.x});
+  await_previous_kernel();
+  if (!take_turn(lane, [&] { collective(lane); })) poison(lane.link, launch.parts);
+}
+
+template <class Lane>
+__global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
+    allreduce_kernel(const __grid_constant__ Launch launch) {
+  run_lane<Lane>(launch, [](Lane& lane) { allreduce<typename Lane::Schedule>(lane); });
+}
+
+template <class Lane>
+__global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
+    exchange_kernel(const __grid_constant__ Launch launch) {
+  run_lane<Lane>(launch, [&](Lane& lane) { exchange<typename Lane::Schedule>(lane, launch.parts); });
+}
+
+/// Writes a word into each workspace by the same instruction as a signal.
+template <int kRanks = kMaxDeviceRanks>
+__global__ void proof_kernel(const __grid_constant__ Launch launch, std::uint64_t proof) {
+  if (threadIdx.x >= launch.task.layout.ranks) return;
+  Memory::release(reinterpret_cast<Header*>(launch.workspaces[threadIdx.x])->proof[launch.seats[0].rank], proof);
+}
+
+using Kernel = void (*)(Launch);
+
+struct KernelSet {
+  Kernel exchange;
+  Kernel sum_float16;
+  Kernel sum_bfloat16;
+  Kernel sum_float32;
+  Kernel any_reduction;
+
+  [[nodiscard]] std::array<Kernel, 5> all() const {
+    return {exchange, sum_float16, sum_bfloat16, sum_float32, any_reduction};
+  }
+
+  [[nodiscard]] Kernel choose(const Fingerprint& call) const {
+    if (call.collective != Collective::kAllreduce) return exchange;
+    if (call.op != Op::kSum && call.op != Op::kAvg) return any_reduction;
+    return call.type == DataType::kFloat16    ? sum_float16
+           : call.type == DataType::kBFloat16 ? sum_bfloat16
+           : call.type == DataType::kFloat32  ? sum_float32
+                                              : any_reduction;
+  }
+};
+
+template <template <class> class Lane>
+KernelSet kernel_set() {
+  return {exchange_kernel<Lane<void>>, allreduce_kernel<Lane<SumOf<Float16>>>, allreduce_kernel<Lane<SumOf<BFloat16>>>,
+          allreduce_kernel<Lane<SumOf<float>>>, allreduce_kernel<Lane<AnyReduction>>};
+}
+
+inline KernelSet kernels(Wire wire) {
+  return wire == Wire::kFlash ? kernel_set<FlashLane>() : kernel_set<StreamLane>();
+}
+
+}  // namespace yali::detail::cuda

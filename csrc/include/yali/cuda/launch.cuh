@@ -1,0 +1,49 @@
+// Loading the kernels and launching one.
+#pragma once
+
+#include <limits>
+
+#include "yali/cuda/kernels.cuh"
+#include "yali/cuda/runtime.hpp"
+
+namespace yali::detail::cuda {
+
+struct LoadedKernels {
+  std::uint32_t blocks_per_multiprocessor;  // of the largest kernel
+  bool await_previous;                      // they were compiled for an architecture that can start early
+};
+
+/// Loads every kernel on the current GPU. Loading on first launch would wait for kernels that are
+/// spinning, which may in turn wait for that launch.
+inline LoadedKernels load_kernels() {
+  constexpr const char* kAction = "load Yali's kernels (were they built for this GPU's architecture?)";
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, proof_kernel<>), kAction);
+  int fewest = std::numeric_limits<int>::max();
+  for (const Wire wire : {Wire::kFlash, Wire::kStream}) {
+    for (const Kernel kernel : kernels(wire).all()) {
+      int blocks = 0;
+      check(cudaFuncGetAttributes(&attributes, kernel), kAction);
+      check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, kBlockThreads, 0), kAction);
+      fewest = std::min(fewest, blocks);
+    }
+  }
+  return {static_cast<std::uint32_t>(fewest), attributes.ptxVersion >= 90};
+}
+
+/// Runs the first `seats` ranks of `launch`.
+inline void launch_kernel(const Launch& launch, unsigned seats, const LoadedKernels& loaded, cudaStream_t stream) {
+  cudaLaunchAttribute start_early{};
+  start_early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  start_early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = dim3(launch.task.plan.lanes, seats),
+                                  .blockDim = dim3(kBlockThreads),
+                                  .dynamicSmemBytes = 0,
+                                  .stream = stream,
+                                  .attrs = &start_early,
+                                  .numAttrs = loaded.await_previous ? 1U : 0U};
+  check(cudaLaunchKernelEx(&config, kernels(launch.task.plan.wire).choose(launch.task.fingerprint), launch),
+        "launch a collective");
+}
+
+}  // namespace yali::detail::cuda

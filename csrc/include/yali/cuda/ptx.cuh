@@ -1,0 +1,102 @@
+// All of Yali's inline PTX.
+#pragma once
+
+#include "yali/protocol/layout.hpp"
+
+namespace yali::detail::cuda {
+
+/// Accesses to words that other ranks or the host touch. All have system scope: a narrower one would
+/// pass every test on one GPU and fail between two.
+struct Memory {
+  static __device__ __forceinline__ std::uint64_t acquire(const std::uint64_t& word) {
+    std::uint64_t value = 0;
+    asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory");
+    return value;
+  }
+
+  static __device__ __forceinline__ void release(std::uint64_t& word, std::uint64_t value) {
+    asm volatile("st.release.sys.global.u64 [%0], %1;" : : "l"(&word), "l"(value) : "memory");
+  }
+
+  static __device__ __forceinline__ std::uint64_t load(const std::uint64_t& word) {
+    std::uint64_t value = 0;
+    asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory");
+    return value;
+  }
+
+  static __device__ __forceinline__ void store(std::uint64_t& word, std::uint64_t value) {
+    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" : : "l"(&word), "l"(value) : "memory");
+  }
+
+  // PTX keeps each word of a vector whole, but not the pair. That is why each has its own flag.
+  static __device__ __forceinline__ Packet load(const Packet& packet) {
+    Packet value{};
+    asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(value.low), "=l"(value.high)
+                 : "l"(&packet)
+                 : "memory");
+    return value;
+  }
+
+  static __device__ __forceinline__ void store(Packet& packet, const Packet& value) {
+    asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};"
+                 :
+                 : "l"(&packet), "l"(value.low), "l"(value.high)
+                 : "memory");
+  }
+
+  /// Returns the word as it was.
+  static __device__ __forceinline__ std::uint64_t set_lowest_bit(std::uint64_t& word) {
+    std::uint64_t before = 0;
+    asm volatile("atom.relaxed.sys.global.or.b64 %0, [%1], 1;" : "=l"(before) : "l"(&word) : "memory");
+    return before;
+  }
+};
+
+/// With an explicit rounding mode an instruction is never fused, and without .ftz it keeps subnormals.
+/// CUDA's intrinsics promise only the first: they follow -ftz and --use_fast_math.
+struct Math {
+#define YALI_ROUNDED(name, instruction)                               \
+  static __device__ __forceinline__ float name(float a, float b) {    \
+    asm(instruction ".rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));        \
+    return a;                                                         \
+  }                                                                   \
+  static __device__ __forceinline__ double name(double a, double b) { \
+    asm(instruction ".rn.f64 %0, %0, %1;" : "+d"(a) : "d"(b));        \
+    return a;                                                         \
+  }
+  YALI_ROUNDED(add, "add")
+  YALI_ROUNDED(multiply, "mul")
+  YALI_ROUNDED(divide, "div")
+#undef YALI_ROUNDED
+
+  static __device__ __forceinline__ float to_float(double value) {
+    float rounded = 0;
+    asm("cvt.rn.f32.f64 %0, %1;" : "=f"(rounded) : "d"(value));
+    return rounded;
+  }
+};
+
+/// threadIdx.x, read anew. The compiler otherwise hoists every primitive's addresses out of the step
+/// loop, where together they overflow the registers.
+__device__ __forceinline__ std::uint32_t thread_index() {
+  std::uint32_t index = 0;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+__device__ __forceinline__ std::uint64_t now_ns() {
+  std::uint64_t time = 0;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+/// A kernel launched with programmatic serialisation may start while the one before it is ending.
+/// This waits until that one has ended and its writes are visible.
+__device__ __forceinline__ void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
+}
+
+}  // namespace yali::detail::cuda

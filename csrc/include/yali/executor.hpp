@@ -1,0 +1,32 @@
+// What a group asks of the code that runs its calls on one type of device.
+#pragma once
+
+#include <memory>
+
+#include "yali/bootstrap/roster.hpp"
+#include "yali/protocol/call.hpp"
+
+namespace yali::detail {
+
+class Executor {
+ public:
+  virtual ~Executor() = default;
+
+  /// Runs the call (CPU) or queues it on the stream (GPU). One thread at a time.
+  virtual void run(const Call& call, CudaStream stream, Timeout timeout) = 0;
+
+  /// Blocks until the queued calls have ended. One thread at a time.
+  virtual void synchronize() = 0;
+
+  /// Throws if a call has failed. Any thread.
+  virtual void check() = 0;
+
+  /// Makes waiting calls fail. Any thread.
+  virtual void abort() = 0;
+};
+
+/// Set when any file of the program includes yali.hpp under nvcc. The others then need no CUDA headers.
+inline std::unique_ptr<Executor> (*connect_cuda)(Roster& roster, int device, int ranks_on_machine,
+                                                 Timeout timeout) = nullptr;
+
+}  // namespace yali::detail

@@ -1,0 +1,92 @@
+// Host memory that other processes of the same user can map.
+//
+// It is a memfd, which has no name in any file system: it cannot outlive the job, and does not count
+// against a container's small /dev/shm. A peer opens it through /proc, where the kernel checks access.
+#pragma once
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <memory>
+#include <random>
+#include <system_error>
+#include <utility>
+
+#include "yali/error.hpp"
+
+namespace yali::detail {
+
+class Descriptor {
+ public:
+  explicit Descriptor(int number = -1) : number_(number) {}
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~Descriptor() {
+    if (number_ >= 0) close(number_);
+  }
+
+  [[nodiscard]] int number() const { return number_; }
+
+ private:
+  int number_;
+};
+
+struct Unmap {
+  std::size_t bytes;
+  void operator()(std::byte* at) const { munmap(at, bytes); }
+};
+using HostMapping = std::unique_ptr<std::byte, Unmap>;
+
+/// Zeroed memory. Peers can map it while this object lives, and their mappings keep it alive afterwards.
+class SharedMemory {
+ public:
+  struct Handle {
+    int descriptor;
+    std::uint64_t token;  // part of the memfd's name: a pid from another PID namespace may be a stranger's here
+  };
+
+  explicit SharedMemory(std::size_t bytes) {
+    std::random_device random;
+    token_ = std::uint64_t{random()} << 32 | random();
+    file_ = Descriptor(memfd_create(name(token_).c_str(), MFD_CLOEXEC));
+    // Reserving the pages now makes a shortage an error here, and not a SIGBUS later.
+    int error = file_.number() < 0 ? errno : EINTR;
+    while (error == EINTR) error = posix_fallocate(file_.number(), 0, static_cast<off_t>(bytes));
+    if (error != 0) throw SetupError(join("cannot allocate ", bytes, " bytes of shared memory: ", explain(error)));
+  }
+
+  [[nodiscard]] Handle handle() const { return {file_.number(), token_}; }
+
+  [[nodiscard]] HostMapping map(std::size_t bytes) const { return map_file(file_, bytes); }
+
+  static HostMapping map(pid_t owner, const Handle& handle, std::size_t bytes) {
+    const std::string path = join("/proc/", owner, "/fd/", handle.descriptor);
+    std::error_code error;
+    const std::string target = std::filesystem::read_symlink(path, error).string();
+    if (error) throw SetupError(join(path, ": ", error.message()));
+    if (!target.starts_with("/memfd:" + name(handle.token))) throw SetupError(path + " belongs to another process");
+    const Descriptor file(open(path.c_str(), O_RDWR | O_CLOEXEC));
+    if (file.number() < 0) throw SetupError(join(path, ": ", explain(errno)));
+    return map_file(file, bytes);
+  }
+
+ private:
+  static std::string name(std::uint64_t token) { return join("yali-", token); }
+  static std::string explain(int error) { return std::generic_category().message(error); }
+
+  static HostMapping map_file(const Descriptor& file, std::size_t bytes) {
+    void* at = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.number(), 0);
+    if (at == MAP_FAILED) throw SetupError(join("cannot map ", bytes, " bytes of shared memory: ", explain(errno)));
+    return {static_cast<std::byte*>(at), Unmap{bytes}};
+  }
+
+  std::uint64_t token_;
+  Descriptor file_;
+};
+
+}  // namespace yali::detail

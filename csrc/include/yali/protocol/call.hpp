@@ -1,0 +1,84 @@
+// The description of one collective call, from the API down to a lane.
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <string>
+
+#include "yali/error.hpp"
+#include "yali/types.hpp"
+
+namespace yali::detail {
+
+enum class Collective : std::uint8_t { kAllreduce, kBroadcast, kAllgather, kBarrier };
+
+/// A run of bytes, counted from a buffer's start.
+template <class Length>
+struct Extent {
+  std::size_t offset;
+  Length bytes;
+
+  /// What lies inside this run of the `length` bytes that start `skip` bytes into it.
+  template <class Cut>
+  [[nodiscard]] YALI_SHARED Extent<Cut> cut(Length skip, Cut length) const {
+    const Length start = lesser(skip, bytes);
+    return {offset + start, static_cast<Cut>(lesser<Length>(length, bytes - start))};
+  }
+};
+using Range = Extent<std::size_t>;
+/// No longer than a chunk. 32-bit lengths keep a kernel's inner loops short.
+using Piece = Extent<std::uint32_t>;
+
+/// What every rank must agree on. Peers compare it on every call.
+struct Fingerprint {
+  std::uint64_t count = 0;
+  Collective collective = Collective::kBarrier;
+  DataType type = DataType::kUInt8;
+  Op op = Op::kSum;
+  std::uint8_t root = 0;
+  std::uint32_t digest = 0;  // of the counts, where each rank has its own
+};
+
+/// One rank's own arguments.
+struct Buffers {
+  const std::byte* send = nullptr;
+  std::byte* recv = nullptr;
+  double factor = 1;                  // this rank's multiplier under Op::kPremulSum...
+  const double* factor_at = nullptr;  // ...unless it is read from here when the call runs
+};
+
+struct Call {
+  Fingerprint fingerprint;
+  Buffers buffers;
+  std::span<const Range> parts;  // allgather: where each rank's data goes in `recv`
+
+  /// The most bytes that one rank contributes.
+  [[nodiscard]] std::size_t bytes() const {
+    if (parts.empty()) return fingerprint.count * facts(fingerprint.type).bytes;
+    return std::ranges::max(parts, {}, &Range::bytes).bytes;
+  }
+};
+
+/// FNV-1a over the lengths of the parts.
+inline std::uint32_t digest(std::span<const Range> parts) {
+  std::uint64_t hash = 0xcbf29ce484222325;
+  for (const Range& part : parts) hash = (hash ^ part.bytes) * 0x100000001b3;
+  return static_cast<std::uint32_t>(hash ^ (hash >> 32));
+}
+
+inline std::string describe(const Fingerprint& call) {
+  const std::string data = join(call.count, " x ", facts(call.type).name);
+  switch (call.collective) {
+    case Collective::kAllreduce:
+      return join("all_reduce(", data, ", ", name(call.op), ")");
+    case Collective::kBroadcast:
+      return join("broadcast(", data, ", root ", int{call.root}, ")");
+    case Collective::kAllgather:
+      return join("all_gather(", data, " in all)");
+    case Collective::kBarrier:
+      break;
+  }
+  return "barrier()";
+}
+
+}  // namespace yali::detail

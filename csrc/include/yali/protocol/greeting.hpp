@@ -1,0 +1,78 @@
+// The greeting: on every call, each lane sends its fingerprint to every peer and hears theirs.
+//
+// Besides exposing a mismatch, this is why two flagged halves suffice. A peer writes into this call's
+// half again two calls from now. To get there it must have heard this lane's next greeting, which is
+// sent only after this lane has finished with the half.
+#pragma once
+
+#include "yali/protocol/link.hpp"
+
+namespace yali::detail {
+
+/// A fingerprint as it travels.
+struct Greeting {
+  std::uint64_t words[2];
+
+  [[nodiscard]] YALI_SHARED bool matches(const Fingerprint& fingerprint) const {
+    const auto mine = bits_as<Greeting>(fingerprint);
+    return words[0] == mine.words[0] && words[1] == mine.words[1];
+  }
+};
+
+/// Reads the peer's greeting for this call. False if it has not arrived.
+template <class Memory>
+YALI_SHARED bool peek_greeting(const Link& link, int peer, Greeting& greeting) {
+  const Control& control = link.control(peer, link.rank());
+  const Packet first = Memory::load(control.greeting[0]);
+  const Packet second = Memory::load(control.greeting[1]);
+  greeting = {{unpack(first), unpack(second)}};
+  return link.is_current(first) && link.is_current(second);
+}
+
+template <class Lane>
+YALI_SHARED void greet(Lane& lane) {
+  using Memory = typename Lane::Memory;
+  const Link& link = lane.link;
+  const auto greeting = bits_as<Greeting>(link.task->fingerprint);
+  lane.each_peer([&](int peer) {
+    Control& control = link.control(link.rank(), peer);
+    Memory::store(control.greeting[0], link.pack(greeting.words[0]));
+    Memory::store(control.greeting[1], link.pack(greeting.words[1]));
+  });
+  if (link.task->fingerprint.op != Op::kPremulSum) return;
+
+  // Each rank has its own factor. Receivers apply it, so that a narrow float is still rounded only once.
+  const Buffers& buffers = link.seat->buffers;
+  const auto factor = [&] { return buffers.factor_at != nullptr ? *buffers.factor_at : buffers.factor; };
+  lane.once([&] { lane.factors()[link.rank()] = factor(); });
+  lane.each_peer([&](int peer) {
+    Memory::store(link.control(link.rank(), peer).factor, link.pack(bits_as<std::uint64_t>(factor())));
+  });
+}
+
+/// Waits for every peer's greeting. One that differs never ends the wait: the lane's judge reports it.
+template <class Lane>
+YALI_SHARED void hear(Lane& lane) {
+  using Memory = typename Lane::Memory;
+  const Link& link = lane.link;
+  lane.each_peer([&](int peer) {
+    lane.wait([&] {
+      Greeting greeting{};
+      return peek_greeting<Memory>(link, peer, greeting) && greeting.matches(link.task->fingerprint) ? 0
+                                                                                                     : rank_bit(peer);
+    });
+  });
+  if (link.task->fingerprint.op != Op::kPremulSum) return;
+
+  lane.each_peer([&](int peer) {
+    Packet packet{};
+    lane.wait([&] {
+      packet = Memory::load(link.control(peer, link.rank()).factor);
+      return link.is_current(packet) ? 0 : rank_bit(peer);
+    });
+    lane.factors()[peer] = bits_as<double>(unpack(packet));
+  });
+  lane.sync();
+}
+
+}  // namespace yali::detail

@@ -1,0 +1,70 @@
+// Where everything lies in a rank's workspace. All ranks of a group use the same layout.
+//
+//   workspace = header, then one region per lane
+//   region    = state, two flagged halves, then Stream's slots
+//   half      = one control line per sender, then Flash's boxes for two hops
+//   slot      = one box per sender
+//
+// A lane's calls alternate between the halves. Flagged words and raw data never share an address,
+// so old data cannot pass for a flag.
+#pragma once
+
+#include "yali/types.hpp"
+
+namespace yali::detail {
+
+inline constexpr int kMaxHostRanks = 64;
+inline constexpr int kMaxDeviceRanks = 8;
+
+/// A GPU cache line, and a pair of CPU lines that the prefetcher moves together.
+inline constexpr std::uint32_t kLine = 128;
+
+/// Eight bytes of data as two words, each with the call's flag in its upper half.
+struct alignas(16) Packet {
+  std::uint64_t low;
+  std::uint64_t high;
+};
+inline constexpr std::uint32_t kPacketData = 8;
+
+struct alignas(kLine) Header {
+  std::uint64_t notice;                  // not zero once any rank has given up; see failure.hpp
+  std::uint64_t reported;                // taken by the one lane that writes this rank's report
+  std::uint64_t proof[kMaxDeviceRanks];  // written by each peer at set-up, to test the path
+};
+
+struct LaneState {
+  alignas(kLine) std::uint64_t calls;   // twice the lane's calls in this flag period, plus one while it runs
+  alignas(kLine) std::uint32_t asleep;  // the futex of a CPU lane
+};
+
+/// What one sender tells one receiver about a call, whatever the algorithm.
+struct alignas(kLine) Control {
+  Packet greeting[2];  // the fingerprint
+  Packet factor;       // under Op::kPremulSum
+  std::uint64_t step;  // Stream's progress, under the call's flag
+};
+
+/// Two for a call's first chunk, two for later first hops and three for last hops; see stream.hpp.
+inline constexpr std::uint32_t kStreamSlots = 7;
+
+/// Flash's boxes are interleaved in rows of this many packets. The same packet of two senders is then a
+/// constant distance apart, which saves a kernel its address arithmetic.
+inline constexpr std::uint32_t kPacketsPerRow = 32;
+
+/// All in bytes.
+struct Layout {
+  std::uint32_t ranks;
+  std::uint32_t lanes;
+  std::uint32_t flash_box;   // data only; whole rows
+  std::uint32_t stream_box;  // whole lines
+  std::uint32_t flash_hop = ranks * 2 * flash_box;
+  std::uint32_t half = ranks * kLine + 2 * flash_hop;
+  std::uint32_t slot = ranks * stream_box;
+  std::uint32_t region = static_cast<std::uint32_t>(sizeof(LaneState)) + 2 * half + kStreamSlots * slot;
+
+  [[nodiscard]] std::size_t bytes() const { return sizeof(Header) + std::size_t{lanes} * region; }
+};
+
+static_assert(sizeof(Control) == kLine);
+
+}  // namespace yali::detail

@@ -1,0 +1,68 @@
+// The choice of algorithm, and the split of a message over lanes, chunks and ranks.
+// Both depend only on fingerprinted values and on what the ranks agreed at set-up.
+#pragma once
+
+#include <algorithm>
+
+#include "yali/protocol/call.hpp"
+#include "yali/protocol/layout.hpp"
+#include "yali/protocol/tuning.hpp"
+
+namespace yali::detail {
+
+enum class Wire : std::uint8_t { kFlash, kStream };
+
+struct Plan {
+  Wire wire;
+  bool two_hops;  // each rank relays one slice of every chunk
+  std::uint32_t lanes;
+  std::uint32_t chunks;  // per lane
+  std::uint32_t chunk_bytes;
+  std::uint32_t slice_bytes;  // what one box holds of a chunk
+};
+
+/// How many slices a chunk has. A broadcast's root relays none, so it sends the message only once.
+inline std::uint32_t slices(const Call& call, const Layout& layout, bool two_hops) {
+  if (!two_hops) return 1;
+  return call.fingerprint.collective == Collective::kBroadcast ? layout.ranks - 1 : layout.ranks;
+}
+
+/// Splits the call evenly over at most `lanes` lanes.
+inline Plan split(const Call& call, const Layout& layout, Wire wire, bool two_hops, std::size_t lanes) {
+  const std::size_t bytes = std::max<std::size_t>(call.bytes(), 1);
+  const std::size_t owners = slices(call, layout, two_hops);
+  const std::size_t box = wire == Wire::kFlash ? layout.flash_box : layout.stream_box;
+  const std::size_t per_owner = divide_up(bytes, lanes * owners);
+  const std::size_t chunks = divide_up(per_owner, box);
+  const std::size_t slice = round_up(divide_up(per_owner, chunks), kLine);
+  return {.wire = wire,
+          .two_hops = two_hops,
+          .lanes = static_cast<std::uint32_t>(divide_up(bytes, chunks * owners * slice)),
+          .chunks = static_cast<std::uint32_t>(chunks),
+          .chunk_bytes = static_cast<std::uint32_t>(owners * slice),
+          .slice_bytes = static_cast<std::uint32_t>(slice)};
+}
+
+inline Plan choose_plan(const Call& call, const Layout& layout, const Tuning& tuning) {
+  const std::size_t bytes = call.bytes();
+  const Collective collective = call.fingerprint.collective;
+  const bool relays = collective == Collective::kAllreduce ||
+                      (collective == Collective::kBroadcast && tuning.relays_broadcast && layout.ranks > 2);
+  const auto fits_flash = [&](bool two_hops) {
+    return bytes <= std::size_t{layout.lanes} * layout.flash_box * slices(call, layout, two_hops);
+  };
+  const auto spread = [&](Wire wire, bool two_hops, std::size_t bytes_per_lane) {
+    return split(call, layout, wire, two_hops,
+                 std::clamp<std::size_t>(divide_up(bytes, bytes_per_lane), 1, layout.lanes));
+  };
+
+  if (fits_flash(false) && bytes <= tuning.flash_one_hop) {
+    return spread(Wire::kFlash, false, std::min(kFlashLaneBytes, layout.flash_box));
+  }
+  if (fits_flash(relays) && bytes <= tuning.flash_two_hops) {
+    return spread(Wire::kFlash, relays, std::min(kFlashLaneBytes, layout.flash_box));
+  }
+  return spread(Wire::kStream, relays && bytes > tuning.stream_one_hop, kStreamLaneBytes);
+}
+
+}  // namespace yali::detail

@@ -1,0 +1,77 @@
+// How a lane that gave up tells its host why, and how that becomes an exception.
+#pragma once
+
+#include <atomic>
+#include <bit>
+#include <string>
+
+#include "yali/error.hpp"
+#include "yali/protocol/call.hpp"
+
+namespace yali::detail {
+
+enum class Cause : std::uint8_t { kNone, kTimeout, kMismatch, kOverlap, kAbort };
+
+struct Report {
+  Cause cause;
+  int witness;            // the rank that saw the cause first
+  int peer;               // kMismatch seen here: the rank that called `theirs`
+  std::uint64_t missing;  // a bit for each rank that this lane still awaited
+  std::uint64_t timeout_ns;
+  Fingerprint mine;
+  Fingerprint theirs;
+};
+
+/// Shared between a rank's lanes and its host thread. For a GPU it lies in mapped host memory.
+struct Mailbox {
+  std::uint64_t abort;   // set by the host
+  std::uint64_t filled;  // set by a lane, after the report
+  Report report;
+};
+
+/// "rank 2" or "ranks 1, 3".
+inline std::string name_ranks(std::uint64_t ranks) {
+  std::string text = std::has_single_bit(ranks) ? "rank " : "ranks ";
+  for (; ranks != 0; ranks &= ranks - 1) {
+    text += join(std::countr_zero(ranks), std::has_single_bit(ranks) ? "" : ", ");
+  }
+  return text;
+}
+
+[[noreturn]] inline void raise(const Report& report, int rank) {
+  const std::string call = describe(report.mine);
+  const bool seen_here = report.witness == rank;
+  const std::string failed = join(call, " failed on rank ", rank, ": ");
+  switch (report.cause) {
+    case Cause::kTimeout:
+      if (seen_here) {
+        throw TimeoutError(join(failed, "timed out after ", static_cast<double>(report.timeout_ns) / 1e9,
+                                " s waiting for ", name_ranks(report.missing)));
+      }
+      throw TimeoutError(join(failed, "rank ", report.witness, " timed out",
+                              report.missing != 0 ? ", and this rank was waiting for " + name_ranks(report.missing)
+                                                  : " before this rank made the call"));
+    case Cause::kMismatch:
+      if (seen_here) {
+        const std::string other = describe(report.theirs);
+        throw MismatchError(join("rank ", report.peer, " called ", other, ", rank ", rank, " called ", call,
+                                 other == call ? " with other counts for each rank" : ""));
+      }
+      throw MismatchError(join(failed, "rank ", report.witness, " found that the ranks made different calls"));
+    case Cause::kOverlap:
+      throw MismatchError(join(failed, "two calls of the group ran at once on rank ", report.witness,
+                               ". Order a CUDA graph's replay after the group's earlier calls, and before its next"));
+    case Cause::kAbort:
+    case Cause::kNone:
+      break;
+  }
+  throw AbortError(join(failed, "rank ", report.witness, " aborted the group"));
+}
+
+inline void raise_if_failed(Mailbox& mailbox, int rank) {
+  if (std::atomic_ref(mailbox.filled).load(std::memory_order_acquire) != 0) raise(mailbox.report, rank);
+}
+
+inline void request_abort(Mailbox& mailbox) { std::atomic_ref(mailbox.abort).store(1, std::memory_order_relaxed); }
+
+}  // namespace yali::detail

@@ -1,0 +1,82 @@
+// Stream: the schedule for large messages. Raw chunks flow through fixed slots, in steps.
+//
+// In each step a lane writes to its peers, signals, unloads a chunk that arrived earlier while the
+// signal travels, and waits for every peer's signal. Passing the wait of step s shows that each peer
+// has done all that precedes its own signal s. From that follows how many slots are needed:
+//
+//  - A first hop's chunk is written in step s and relayed before signal s+1. Its slot is free in step
+//    s+2: a ring of two.
+//  - A last hop's chunk is written in step s and unloaded after signal s+1, so before signal s+2. Its
+//    slot is free in step s+3: a ring of three.
+//  - Step 0 comes before any wait, while a peer may still be unloading the previous call. It writes to
+//    a slot of its own, one per flagged half, which is free for the same reason as the half.
+#pragma once
+
+#include "yali/protocol/greeting.hpp"
+
+namespace yali::detail {
+
+class Stream {
+ public:
+  template <class Lane, class Send, class Receive>
+  static YALI_SHARED void one_hop(Lane& lane, Send send, Receive receive) {
+    const Link& link = lane.link;
+    const std::uint32_t chunks = link.task->plan.chunks;
+    const auto slot = [&](std::uint32_t chunk) { return chunk == 0 ? opening(link) : last_hop(link, chunk); };
+    for (std::uint32_t step = 0; step <= chunks; ++step) {
+      if (step < chunks) {
+        send(slot(step), link.chunk(step));
+        signal(lane, step);
+      }
+      if (step >= 1) receive(slot(step - 1), link.chunk(step - 1));
+      if (step < chunks && !wait(lane, step)) return;
+    }
+  }
+
+  template <class Lane, class Send, class Relay, class Receive>
+  static YALI_SHARED void two_hops(Lane& lane, Send send, Relay relay, Receive receive) {
+    const Link& link = lane.link;
+    const std::uint32_t chunks = link.task->plan.chunks;
+    for (std::uint32_t step = 0; step <= chunks + 1; ++step) {
+      if (step < chunks) send(first_hop(link, step), link.chunk(step));
+      if (step >= 1 && step <= chunks) relay(first_hop(link, step - 1), last_hop(link, step - 1), link.chunk(step - 1));
+      if (step <= chunks) signal(lane, step);
+      if (step >= 2) receive(last_hop(link, step - 2), link.chunk(step - 2));
+      if (step <= chunks && !wait(lane, step)) return;
+    }
+  }
+
+ private:
+  static YALI_SHARED StreamBoxes opening(const Link& link) { return link.stream_boxes(link.parity()); }
+
+  static YALI_SHARED StreamBoxes first_hop(const Link& link, std::uint32_t chunk) {
+    return chunk == 0 ? opening(link) : link.stream_boxes(2 + chunk % 2);
+  }
+
+  static YALI_SHARED StreamBoxes last_hop(const Link& link, std::uint32_t chunk) {
+    return link.stream_boxes(4 + chunk % 3);
+  }
+
+  template <class Lane>
+  static YALI_SHARED void signal(Lane& lane, std::uint32_t step) {
+    const Link& link = lane.link;
+    lane.sync();
+    lane.each_peer([&](int peer) { Lane::Memory::release(link.control(link.rank(), peer).step, link.flagged(step)); });
+    lane.wake_peers();
+  }
+
+  template <class Lane>
+  static YALI_SHARED bool wait(Lane& lane, std::uint32_t step) {
+    const Link& link = lane.link;
+    if (step == 0) hear(lane);
+    lane.each_peer([&](int peer) {
+      lane.wait([&] {
+        const std::uint64_t word = Lane::Memory::acquire(link.control(peer, link.rank()).step);
+        return link.is_current(word) && static_cast<std::uint32_t>(word) >= step ? 0 : rank_bit(peer);
+      });
+    });
+    return lane.sync();
+  }
+};
+
+}  // namespace yali::detail

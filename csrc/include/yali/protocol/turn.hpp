@@ -1,0 +1,44 @@
+// What surrounds every call on a lane: taking the next sequence number, greeting, and handing the lane back.
+#pragma once
+
+#include "yali/protocol/failure.hpp"
+
+namespace yali::detail {
+
+/// Runs `collective` as the lane's next call. False if the call failed; the rank's mailbox then says why.
+template <class Lane, class Body>
+YALI_SHARED bool take_turn(Lane& lane, Body collective) {
+  using Memory = typename Lane::Memory;
+  Link& link = lane.link;
+  std::uint64_t& calls = link.state(link.rank()).calls;
+
+  // The sequence number lives in the workspace and not in the launch, so that a CUDA graph can replay.
+  constexpr std::uint32_t kOverlapped = 1U << 30;
+  constexpr std::uint32_t kNoticed = 1U << 31;
+  const std::uint32_t claim = lane.from_one([&] {
+    const std::uint64_t notice = Memory::load(link.header(link.rank()).notice);
+    const std::uint64_t before = Memory::set_lowest_bit(calls);
+    return static_cast<std::uint32_t>(before / 2 % kFlagPeriod + 1) | (before % 2 != 0 ? kOverlapped : 0) |
+           (notice != 0 ? kNoticed : 0);
+  });
+  link.flag = claim & ~(kOverlapped | kNoticed);
+  if (claim != link.flag) {
+    lane.once([&] { lane.give_up({.overlapped = (claim & kNoticed) == 0}); });
+    return false;
+  }
+
+  greet(lane);
+  collective();
+  if (!lane.sync()) return false;
+
+  // A word that no later call overwrote would pass for new when its flag comes round. So each half is
+  // wiped after its last call of the period: peers have finished writing it, and write it again only
+  // after this lane's next greeting.
+  if (link.flag >= kFlagPeriod - 1) {
+    lane.wipe(link.workspaces[link.rank()] + link.half(link.parity()), link.task->layout.half);
+  }
+  lane.once([&] { Memory::store(calls, std::uint64_t{link.flag % kFlagPeriod} * 2); });
+  return true;
+}
+
+}  // namespace yali::detail

@@ -1,0 +1,40 @@
+find_package(GTest)
+if(NOT GTest_FOUND)
+  message(WARNING "Skipping the C++ tests: GoogleTest is not installed (on Debian or Ubuntu, libgtest-dev)")
+  return()
+endif()
+include(GoogleTest)
+
+function(yali_test source)
+  cmake_path(GET source STEM name)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE yali::yali GTest::gtest_main)
+  target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra> ${ARGN})
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)
+endfunction()
+
+yali_test(plan_test.cpp -O2)
+
+yali_test(reduce_test.cpp -O3 -ffast-math)
+target_link_options(reduce_test PRIVATE -ffast-math)
+
+# GCC warns that the sanitizer ignores fences. The only ones here wake sleepers, and order no data.
+yali_test(protocol_test.cpp -O1 -g -fsanitize=thread $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
+target_link_options(protocol_test PRIVATE -fsanitize=thread)
+# Older sanitizers crash under the wider address randomisation of newer kernels.
+find_program(SETARCH setarch)
+execute_process(COMMAND ${SETARCH} -R true RESULT_VARIABLE cannot_fix_addresses ERROR_QUIET)
+if(NOT cannot_fix_addresses)
+  set_target_properties(protocol_test PROPERTIES CROSSCOMPILING_EMULATOR "${SETARCH};-R")
+endif()
+
+include(CheckLanguage)
+check_language(CUDA)
+if(CMAKE_CUDA_COMPILER)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+    set(CMAKE_CUDA_ARCHITECTURES 80) # with its PTX, this runs on every later GPU
+  endif()
+  enable_language(CUDA)
+  yali_test(kernel_test.cu -O2 --use_fast_math)
+  target_compile_features(kernel_test PRIVATE cuda_std_20)
+endif()

@@ -1,0 +1,122 @@
+// The kernels, with all ranks in one launch on one GPU. In that form compute-sanitizer and profilers can run them.
+// This file is compiled with --use_fast_math, which must change nothing.
+#include <gtest/gtest.h>
+
+#include <yali/cuda/launch.cuh>
+#include <yali/memory/device_memory.hpp>
+
+#include "script.hpp"
+
+namespace yali::test {
+namespace {
+
+using namespace detail::cuda;  // NOLINT(google-build-using-namespace)
+
+enum class Placement { kSharedGpu, kAsForLinks, kOverPcie };
+
+class Team {
+ public:
+  Team(std::uint32_t ranks, Placement placement) : loaded_(load_kernels()), mailbox_(allocate_mapped<Mailbox>()) {
+    // Few lanes, so that a call of a few chunks per lane stays small.
+    layout = device_setting(ranks, {16, 9 * ranks, ranks, placement == Placement::kSharedGpu}).layout;
+    for (std::uint32_t rank = 0; rank < ranks; ++rank) {
+      void* workspace = nullptr;
+      if (placement == Placement::kOverPcie) {
+        check(cudaHostAlloc(&workspace, layout.bytes(), cudaHostAllocMapped), "allocate");
+        on_host_.emplace_back(static_cast<std::byte*>(std::memset(workspace, 0, layout.bytes())));
+      } else {
+        workspace = on_device_.emplace_back(allocate_zeroed(layout.bytes(), nullptr)).get();
+      }
+      launch_.workspaces[rank] = static_cast<std::byte*>(workspace);
+    }
+    list_twice(launch_.workspaces, static_cast<int>(ranks));
+  }
+
+  /// Runs the step `times` times, and reads back each rank's memory.
+  void run(Step& step, std::uint32_t times = 1) {
+    launch_.task = step.task;
+    std::ranges::copy(step.parts, launch_.parts);
+    std::vector<DeviceMemory> copies;
+    for (int rank = 0; rank < std::ssize(step.ranks); ++rank) {
+      const std::vector<float>& memory = step.ranks[rank].memory;
+      std::byte* copy = copies.emplace_back(allocate_zeroed(std::span(memory).size_bytes(), nullptr)).get();
+      check(cudaMemcpy(copy, memory.data(), std::span(memory).size_bytes(), cudaMemcpyDefault), "copy");
+      launch_.seats[rank] = {rank, step.ranks[rank].buffers(reinterpret_cast<float*>(copy)), mailbox_.get()};
+      launch_.seats[rank].buffers.factor = factor;
+    }
+    for (std::uint32_t time = 0; time < times; ++time) launch_kernel(launch_, layout.ranks, loaded_, nullptr);
+    for (std::size_t rank = 0; rank < step.ranks.size(); ++rank) {
+      std::vector<float>& memory = step.ranks[rank].memory;
+      check(cudaMemcpy(memory.data(), copies[rank].get(), std::span(memory).size_bytes(), cudaMemcpyDefault), "copy");
+    }
+    raise_if_failed(*mailbox_, 0);
+  }
+
+  void expect(Step step) {
+    run(step);
+    for (const Step::Rank& rank : step.ranks) {
+      ASSERT_TRUE(rank.memory == rank.expected) << describe(step.task.fingerprint) << ", " << layout.ranks << " ranks";
+    }
+  }
+
+  Layout layout{};
+  double factor = 1;
+
+ private:
+  LoadedKernels loaded_;
+  MappedHost<Mailbox> mailbox_;
+  std::vector<DeviceMemory> on_device_;
+  std::vector<MappedHost<std::byte>> on_host_;
+  Launch launch_{};
+};
+
+class Kernels : public testing::Test {
+  void SetUp() override {
+    int gpus = 0;
+    if (cudaGetDeviceCount(&gpus) != cudaSuccess || gpus == 0) GTEST_SKIP() << "needs a CUDA GPU";
+  }
+};
+
+TEST_F(Kernels, RandomCalls) {
+  for (const Placement placement : {Placement::kSharedGpu, Placement::kAsForLinks, Placement::kOverPcie}) {
+    for (const std::uint32_t ranks : {1, 2, 3, 4, 7, 8}) {
+      Team team(ranks, placement);
+      Script script(team.layout, ranks + 10 * static_cast<int>(placement));
+      for (int call = 0; call < 60; ++call) team.expect(script.next());
+    }
+  }
+}
+
+TEST_F(Kernels, WordsFromAPeriodAgoAreNotTakenForNew) {
+  for (const Wire wire : {Wire::kFlash, Wire::kStream}) {
+    Team team(3, Placement::kSharedGpu);
+    Script script(team.layout, 0);
+    Step barrier = script.make(kBarrier);
+    for (int period = 0; period < 2; ++period) {
+      if (period > 0) team.run(barrier, kFlagPeriod - 2);
+      for (int half = 0; half < 2; ++half) team.expect(script.make(wrap_around_choice(team.layout, wire)));
+    }
+  }
+}
+
+TEST_F(Kernels, KeepTheTreeTheSubnormalsAndEveryRounding) {
+  const auto result = [](std::vector<float> values, Op op, double factor = 1) {
+    Team team(values.size(), Placement::kSharedGpu);
+    team.factor = factor;
+    Step step = Script(team.layout, 0).make({Collective::kAllreduce, Wire::kFlash, false, 1, 1});
+    step.task.fingerprint.op = op;
+    for (std::size_t rank = 0; rank < values.size(); ++rank)
+      step.ranks[rank].memory[step.ranks[rank].send] = values[rank];
+    team.run(step);
+    return bits_as<std::uint32_t>(step.ranks[0].memory[step.ranks[0].recv]);
+  };
+  EXPECT_EQ(result({0x1p24F, 1, 1, 1}, Op::kSum), bits_as<std::uint32_t>(0x1p24F + 2));
+  EXPECT_EQ(result({0x1p-149F, 0x1p-148F}, Op::kSum), 3U);
+  EXPECT_EQ(result({0x1p-149F, 0x1p-148F}, Op::kMax), 2U);
+  EXPECT_EQ(result({1, 1, 3}, Op::kAvg), bits_as<std::uint32_t>(0x1.aaaaaap0F));
+  // A fused multiply-add would leave 2^-24.
+  EXPECT_EQ(result({1 + 0x1p-12F, -(1 + 0x1p-12F)}, Op::kPremulSum, 1 + 0x1p-12), 0U);
+}
+
+}  // namespace
+}  // namespace yali::test

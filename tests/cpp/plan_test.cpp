@@ -1,0 +1,70 @@
+// The layouts and plans that the product chooses, including those for machines that no test has.
+#include <gtest/gtest.h>
+
+#include <yali/protocol/plan.hpp>
+
+namespace yali::detail {
+namespace {
+
+constexpr std::uint32_t kMultiprocessors = 132;
+constexpr std::uint32_t kResident = 3 * kMultiprocessors;
+
+std::vector<Setting> all_settings() {
+  std::vector<Setting> settings;
+  for (std::uint32_t ranks = 1; ranks <= kMaxHostRanks; ++ranks) settings.push_back(host_setting(ranks));
+  for (std::uint32_t ranks = 1; ranks <= kMaxDeviceRanks; ++ranks) {
+    settings.push_back(device_setting(ranks, {kMultiprocessors, kResident, 1, false}));
+    settings.push_back(device_setting(ranks, {kMultiprocessors, kResident, ranks, true}));
+    settings.push_back(device_setting(ranks, {4 * kMultiprocessors, 4 * kResident, 2, true}));
+    settings.push_back(device_setting(ranks, {8, 24, ranks, true}));
+  }
+  return settings;
+}
+
+Call call_of(Collective collective, std::size_t bytes) {
+  return {.fingerprint = {.count = bytes, .collective = collective}, .buffers = {}, .parts = {}};
+}
+
+TEST(Layout, NoWorkspaceExceeds64MiB) {
+  for (const Setting& setting : all_settings()) EXPECT_LE(setting.layout.bytes(), 64U << 20);
+}
+
+TEST(Layout, ThreeKernelsOfEveryTenantAreResidentTogether) {
+  for (std::uint32_t tenants = 1; tenants <= 16; ++tenants) {
+    const Layout layout = device_setting(2, {kMultiprocessors, kResident, tenants, tenants > 1}).layout;
+    EXPECT_LE(3 * tenants * layout.lanes, kResident);
+  }
+}
+
+TEST(Layout, ARankWithItsOwnGpuLeavesMostOfItFree) {
+  for (const std::uint32_t multiprocessors : {24, 58, 132}) {
+    EXPECT_LE(4 * device_setting(8, {multiprocessors, 3 * multiprocessors, 1, false}).layout.lanes, multiprocessors);
+  }
+}
+
+TEST(Plan, CoversTheMessageWithinTheBoxes) {
+  for (const auto& [layout, tuning] : all_settings()) {
+    for (const Collective collective : {Collective::kAllreduce, Collective::kBroadcast, Collective::kAllgather}) {
+      for (std::size_t bytes = 0; bytes < std::size_t{1} << 40; bytes += bytes / 16 + 1) {
+        const Plan plan = choose_plan(call_of(collective, bytes), layout, tuning);
+        const bool is_flash = plan.wire == Wire::kFlash;
+        ASSERT_GE(plan.lanes, 1U);
+        ASSERT_LE(plan.lanes, layout.lanes);
+        ASSERT_GE(std::size_t{plan.lanes} * plan.chunks * plan.chunk_bytes, bytes);
+        ASSERT_LE(plan.slice_bytes, is_flash ? layout.flash_box : layout.stream_box);
+        ASSERT_TRUE(!is_flash || plan.chunks == 1);
+      }
+    }
+  }
+}
+
+TEST(Plan, LargeMessagesTakeTwoHopsOverLinks) {
+  for (std::uint32_t ranks = 3; ranks <= kMaxDeviceRanks; ++ranks) {
+    const auto [layout, tuning] = device_setting(ranks, {kMultiprocessors, kResident, 1, false});
+    EXPECT_TRUE(choose_plan(call_of(Collective::kAllreduce, 1 << 20), layout, tuning).two_hops);
+    EXPECT_TRUE(choose_plan(call_of(Collective::kBroadcast, 1 << 20), layout, tuning).two_hops);
+  }
+}
+
+}  // namespace
+}  // namespace yali::detail
