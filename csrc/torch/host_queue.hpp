@@ -1,0 +1,112 @@
+// Runs a group's CPU calls one after another, in the order they were made.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+namespace yali_torch {
+
+/// Asynchronous calls run on a thread that starts with the first of them. So do their futures' callbacks.
+/// A call made by such a callback runs there and then: it may be waited for, and it keeps the place in
+/// the order that it would have had if the future had been complete before the callback was added.
+class HostQueue {
+ public:
+  HostQueue() = default;
+  HostQueue(const HostQueue&) = delete;
+  HostQueue& operator=(const HostQueue&) = delete;
+  ~HostQueue() { drain(); }
+
+  /// Runs `job` on the calling thread, after all earlier ones.
+  template <class Job>
+  void run(Job job) {
+    if (is_worker()) return job();
+    const Turn turn(*state_, take_ticket(nullptr));
+    job();
+  }
+
+  /// `job` must not throw.
+  void post(std::function<void()> job) {
+    if (is_worker()) return job();
+    take_ticket(std::move(job));
+  }
+
+  /// Lets the posted jobs finish and ends the thread.
+  void drain() {
+    std::unique_lock lock(state_->mutex);
+    std::thread worker = std::move(worker_);
+    if (!worker.joinable()) return;
+    state_->jobs.push_back({});
+    state_->changed.notify_all();
+    lock.unlock();
+    // A callback can hold the last reference to its group.
+    is_worker() ? worker.detach() : worker.join();
+  }
+
+ private:
+  struct Posted {
+    std::uint64_t ticket = 0;
+    std::function<void()> job;  // empty: the thread is to end
+  };
+
+  struct State {
+    std::mutex mutex;
+    std::condition_variable changed;
+    std::deque<Posted> jobs;
+    std::uint64_t issued = 0;
+    std::uint64_t served = 0;
+  };
+
+  class Turn {
+   public:
+    Turn(State& state, std::uint64_t ticket) : state_(state) {
+      std::unique_lock lock(state.mutex);
+      state.changed.wait(lock, [&] { return state.served == ticket; });
+    }
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn() {
+      const std::lock_guard lock(state_.mutex);
+      ++state_.served;
+      if (state_.served != state_.issued) state_.changed.notify_all();
+    }
+
+   private:
+    State& state_;
+  };
+
+  std::uint64_t take_ticket(std::function<void()> job) {
+    const std::lock_guard lock(state_->mutex);
+    if (job) {
+      if (!worker_.joinable()) worker_ = std::thread(serve, state_);
+      state_->jobs.push_back({state_->issued, std::move(job)});
+      state_->changed.notify_all();
+    }
+    return state_->issued++;
+  }
+
+  static void serve(const std::shared_ptr<State>& state) {
+    serving = state.get();
+    while (true) {
+      std::unique_lock lock(state->mutex);
+      state->changed.wait(lock, [&] { return !state->jobs.empty(); });
+      const Posted next = std::move(state->jobs.front());
+      state->jobs.pop_front();
+      lock.unlock();
+      if (!next.job) return;
+      const Turn turn(*state, next.ticket);
+      next.job();
+    }
+  }
+
+  [[nodiscard]] bool is_worker() const { return serving == state_.get(); }
+
+  static inline thread_local const State* serving = nullptr;
+  std::shared_ptr<State> state_ = std::make_shared<State>();
+  std::thread worker_;
+};
+
+}  // namespace yali_torch

@@ -1,0 +1,198 @@
+#include "process_group.hpp"
+
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/record_function.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <pybind11/pybind11.h>
+
+#include <iostream>
+
+#include "errors.hpp"
+#include "store_bootstrap.hpp"
+#include "tensors.hpp"
+
+namespace yali_torch {
+namespace {
+
+using Use = Flat::Use;
+
+/// The current stream of the GPU that this rank works on, if it works on one. It does not initialise CUDA.
+std::optional<c10::Stream> gpu_stream_in_use(const yali::Comm& comm, const c10d::BarrierOptions& options) {
+  if (!at::detail::getCUDAHooks().isBuilt() || !c10::getDeviceAllocator(at::kCUDA)->initialized()) return std::nullopt;
+  const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
+  c10::Device device = cuda.getDevice();
+  if (options.device && options.device->is_cuda() && options.device->has_index()) device = *options.device;
+  if (const std::optional<int> index = comm.device()) device.set_index(static_cast<c10::DeviceIndex>(*index));
+  if (!at::detail::getCUDAHooks().hasPrimaryContext(device.index())) return std::nullopt;
+  return cuda.getStream(device);
+}
+
+}  // namespace
+
+ProcessGroupYali::ProcessGroupYali(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
+                                   const yali::CommOptions& options, std::string cuda_refusal)
+    : Backend(rank, size), cuda_refusal_(std::move(cuda_refusal)) {
+  comm_ = with_torch_errors([&] {
+    return std::make_shared<yali::Comm>(std::make_unique<StoreBootstrap>(std::move(store), rank, size), options);
+  });
+}
+
+ProcessGroupYali::~ProcessGroupYali() { shutdown(); }
+
+void ProcessGroupYali::abort() { comm_->abort(); }
+
+void ProcessGroupYali::shutdown() {
+  // The queue's thread takes the GIL to run callbacks and to drop tensors.
+  std::optional<pybind11::gil_scoped_release> without_gil;
+  if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) without_gil.emplace();
+  host_queue_.drain();
+  try {
+    comm_->close();
+  } catch (const std::exception& unseen) {
+    std::cerr << unseen.what() << " (no call was left to raise this)\n";
+  }
+}
+
+c10::Stream ProcessGroupYali::side_stream(c10::Device device) {
+  const std::lock_guard lock(side_stream_mutex_);
+  if (!side_stream_ || side_stream_->device() != device) {
+    // With priority, so that peers do not spin while this rank's kernel queues behind its own compute.
+    side_stream_ = c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, /*isHighPriority=*/true);
+  }
+  return *side_stream_;
+}
+
+template <class CollectiveOptions, class Body>
+ProcessGroupYali::WorkPtr ProcessGroupYali::launch(CallInfo call, c10::Device device, const CollectiveOptions& options,
+                                                   Body body) {
+  TORCH_CHECK_WITH(DistBackendError, device.is_cpu() || cuda_refusal_.empty(), cuda_refusal_);
+  ++calls_;
+  yali::CallOptions where;
+  if (options.timeout != c10d::kUnsetTimeout) where.timeout = options.timeout;
+  const auto run = [comm = comm_.get(), body](const CallInfo& info, const yali::CallOptions& there) {
+    // Copies to and from strided tensors are no business of autograd's.
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    with_torch_errors([&] { body(*comm, info, there); });
+  };
+  const auto run_now = [&] {
+    RECORD_USER_SCOPE_WITH_INPUTS(call.title, std::vector<c10::IValue>(call.inputs.begin(), call.inputs.end()));
+    run(call, where);
+  };
+
+  if (device.is_cpu()) {
+    if (!options.asyncOp) {
+      host_queue_.run(run_now);
+      return nullptr;
+    }
+    auto work = c10::make_intrusive<HostWork>(rank_, call);
+    host_queue_.post(
+        [work, run, call = std::move(call), where, keep = comm_] { work->run([&] { run(call, where); }); });
+    return work;
+  }
+
+  const c10::Stream current = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  const c10::Stream stream = options.asyncOp ? side_stream(device) : current;
+  where.gpu = {device.index(), static_cast<yali::CudaStream>(stream.native_handle())};
+  if (!options.asyncOp) {
+    run_now();
+    return nullptr;
+  }
+  c10::Event inputs_ready(device.type());
+  inputs_ready.record(current);
+  inputs_ready.block(stream);
+  const c10::StreamGuard on_side_stream(stream);
+  run_now();
+  return c10::make_intrusive<DeviceWork>(comm_, call, stream);
+}
+
+ProcessGroupYali::WorkPtr ProcessGroupYali::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
+  const at::Tensor& tensor = only(tensors, "all_reduce");
+  check_writable(tensor, "all_reduce");
+  const Reduction reduction = with_torch_errors([&] { return Reduction(options.reduceOp, tensor); });
+  CallInfo call{c10d::OpType::ALLREDUCE, "yali:all_reduce", tensors, tensors};
+  if (reduction.factor.defined()) call.inputs.push_back(reduction.factor);
+  return launch(std::move(call), tensor.device(), options,
+                [given = reduction.reduce](yali::Comm& comm, const CallInfo& info, const yali::CallOptions& where) {
+                  yali::Reduce reduce = given;
+                  const at::Tensor factor = info.inputs.size() > 1 ? info.inputs[1].to(at::kDouble) : at::Tensor();
+                  if (factor.defined()) reduce.factor_at = factor.const_data_ptr<double>();
+                  const Flat flat(info.outputs[0], Use::kUpdate);
+                  const Elements elements(info.outputs[0]);
+                  yali::allreduce(comm, flat.data(), flat.data(), elements.count, elements.type, reduce, where);
+                  flat.write_back();
+                });
+}
+
+ProcessGroupYali::WorkPtr ProcessGroupYali::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) {
+  return allreduce(tensors, options);  // which refuses it, naming the layout
+}
+
+ProcessGroupYali::WorkPtr ProcessGroupYali::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
+  const at::Tensor& tensor = only(tensors, "broadcast");
+  with_torch_errors([&] { yali::detail::check_root(*comm_, options.rootRank); });
+  const auto root = static_cast<int>(options.rootRank);
+  root == rank_ ? check_readable(tensor, "broadcast") : check_writable(tensor, "broadcast");
+  return launch({c10d::OpType::BROADCAST, "yali:broadcast", tensors, tensors}, tensor.device(), options,
+                [root](yali::Comm& comm, const CallInfo& info, const yali::CallOptions& where) {
+                  const Flat flat(info.outputs[0], root == comm.rank() ? Use::kRead : Use::kWrite);
+                  const Elements elements(info.outputs[0]);
+                  yali::broadcast(comm, flat.data(), elements.count, elements.type, root, where);
+                  flat.write_back();
+                });
+}
+
+ProcessGroupYali::WorkPtr ProcessGroupYali::allgather(std::vector<Tensors>& outputs, Tensors& inputs,
+                                                      const c10d::AllgatherOptions& options) {
+  const at::Tensor& input = only(inputs, "all_gather");
+  const Tensors& list = only(outputs, "all_gather");
+  check_readable(input, "all_gather");
+  TORCH_CHECK_VALUE(std::ssize(list) == size_, "yali: all_gather got ", list.size(), " output tensors for ", size_,
+                    " ranks");
+  for (const at::Tensor& output : list) check_gathered(output, input, "all_gather");
+  TORCH_CHECK_VALUE(list[rank_].numel() == input.numel(), "yali: all_gather got an input of ", input.numel(),
+                    " elements, but this rank's output has ", list[rank_].numel());
+  return launch({c10d::OpType::ALLGATHER, "yali:all_gather", inputs, list}, input.device(), options,
+                [](yali::Comm& comm, const CallInfo& info, const yali::CallOptions& where) {
+                  const Flat mine(info.inputs[0], Use::kRead);
+                  std::vector<Flat> flats;
+                  std::vector<yali::Destination> destinations;
+                  for (const at::Tensor& output : info.outputs) {
+                    destinations.push_back({flats.emplace_back(output, Use::kWrite).data(), Elements(output).count});
+                  }
+                  yali::allgather(comm, mine.data(), destinations, Elements(info.inputs[0]).type, where);
+                  for (const Flat& flat : flats) flat.write_back();
+                });
+}
+
+ProcessGroupYali::WorkPtr ProcessGroupYali::_allgather_base(at::Tensor& output, at::Tensor& input,
+                                                            const c10d::AllgatherOptions& options) {
+  check_readable(input, "all_gather_into_tensor");
+  check_gathered(output, input, "all_gather_into_tensor");
+  TORCH_CHECK_VALUE(output.numel() == input.numel() * size_, "yali: all_gather_into_tensor got an output of ",
+                    output.numel(), " elements for ", size_, " inputs of ", input.numel());
+  return launch({c10d::OpType::_ALLGATHER_BASE, "yali:all_gather", {input}, {output}}, input.device(), options,
+                [](yali::Comm& comm, const CallInfo& info, const yali::CallOptions& where) {
+                  const Flat mine(info.inputs[0], Use::kRead);
+                  const Flat all(info.outputs[0], Use::kWrite);
+                  const Elements elements(info.inputs[0]);
+                  yali::allgather(comm, mine.data(), all.data(), elements.count, elements.type, where);
+                  all.write_back();
+                });
+}
+
+/// Always meets on the host, after this rank's GPU work. Ranks then agree whatever device each one names.
+ProcessGroupYali::WorkPtr ProcessGroupYali::barrier(const c10d::BarrierOptions& options) {
+  std::shared_ptr<c10::Event> gpu_work;
+  if (const std::optional<c10::Stream> stream = gpu_stream_in_use(*comm_, options)) {
+    gpu_work = std::make_shared<c10::Event>(at::kCUDA);
+    gpu_work->record(*stream);
+  }
+  return launch({c10d::OpType::BARRIER, "yali:barrier", {}, {}}, at::kCPU, options,
+                [gpu_work](yali::Comm& comm, const CallInfo& /*info*/, const yali::CallOptions& where) {
+                  if (gpu_work) gpu_work->synchronize();
+                  comm.synchronize();
+                  yali::barrier(comm, where);
+                });
+}
+
+}  // namespace yali_torch

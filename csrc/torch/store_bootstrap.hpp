@@ -1,0 +1,45 @@
+// Yali's bootstrap over a c10d Store.
+#pragma once
+
+#include <string>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <utility>
+#include <yali/bootstrap/bootstrap.hpp>
+#include <yali/error.hpp>
+
+namespace yali_torch {
+
+/// It never blocks in the store: a store's client serves one thread at a time, and other groups share it.
+class StoreBootstrap final : public yali::Bootstrap {
+ public:
+  StoreBootstrap(c10::intrusive_ptr<c10d::Store> store, int rank, int size)
+      : store_(std::move(store)), rank_(rank), size_(size) {
+    // A group that is destroyed and made again gets the same store prefix, with the old keys still there.
+    generation_ = store_->add(yali::detail::join("generation/", rank_), 1);
+  }
+
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] int size() const override { return size_; }
+
+  void publish(const std::string& topic, const std::string& message) override {
+    store_->set(key(topic, rank_), message);
+  }
+
+  void collect(const std::string& topic, Messages& messages) override {
+    for (int rank = 0; rank < size_; ++rank) {
+      if (!messages[rank] && store_->check({key(topic, rank)})) messages[rank] = store_->get_to_str(key(topic, rank));
+    }
+  }
+
+ private:
+  [[nodiscard]] std::string key(const std::string& topic, int rank) const {
+    return yali::detail::join(generation_, "/", topic, "/", rank);
+  }
+
+  c10::intrusive_ptr<c10d::Store> store_;
+  int rank_;
+  int size_;
+  std::int64_t generation_;
+};
+
+}  // namespace yali_torch

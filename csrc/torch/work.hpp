@@ -1,0 +1,152 @@
+// The handles that asynchronous calls return.
+#pragma once
+
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
+
+#include <memory>
+#include <thread>
+#include <torch/csrc/distributed/c10d/Work.hpp>
+#include <vector>
+#include <yali/comm.hpp>
+
+#include "errors.hpp"
+
+namespace yali_torch {
+
+struct CallInfo {
+  c10d::OpType type;
+  const char* title;  // for the profiler
+  std::vector<at::Tensor> inputs;
+  std::vector<at::Tensor> outputs;
+};
+
+class YaliWork : public c10d::Work {
+ public:
+  YaliWork(int rank, const CallInfo& call, const char* profiled_as, std::vector<c10::Device> devices)
+      : Work(rank, call.type, profiled_as, call.inputs),
+        outputs_(call.outputs),
+        future_(c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices))) {}
+
+  std::vector<at::Tensor> result() override { return outputs_; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+
+ protected:
+  static void raise_wait_timeout(std::chrono::milliseconds timeout) {
+    C10_THROW_ERROR(DistBackendError, c10::str("yali: wait() timed out after ", timeout.count(),
+                                               " ms. The call goes on until it ends or the group's timeout passes"));
+  }
+
+  std::vector<at::Tensor> outputs_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
+};
+
+/// Completed by the group's HostQueue.
+class HostWork final : public YaliWork {
+ public:
+  HostWork(int rank, const CallInfo& call) : YaliWork(rank, call, call.title, {}) {}
+
+  template <class Body>
+  void run(Body body) {
+    std::exception_ptr error;
+    try {
+      body();
+    } catch (...) {
+      error = std::current_exception();
+    }
+    // Before the future, whose callbacks may wait for this work.
+    finish(error);
+    error ? future_->setError(error) : future_->markCompleted(c10::IValue(outputs_));
+  }
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    if (timeout != kNoTimeout) {
+      std::unique_lock lock(mutex_);
+      if (!cv_.wait_for(lock, timeout, [&] { return completed_; })) raise_wait_timeout(timeout);
+    }
+    return Work::wait(kNoTimeout);
+  }
+};
+
+/// Create it after queueing the call, while the call's stream is current. As with NCCL, its future is
+/// complete at once, and waiting for either orders the caller's stream without blocking the host.
+class DeviceWork final : public YaliWork {
+ public:
+  DeviceWork(std::shared_ptr<yali::Comm> comm, const CallInfo& call, c10::Stream stream)
+      : YaliWork(comm->rank(), call, nullptr, {stream.device()}),
+        comm_(std::move(comm)),
+        stream_(stream),
+        held_(call.inputs) {
+    held_.insert(held_.end(), outputs_.begin(), outputs_.end());
+    done_.record(stream);
+    future_->markCompleted(c10::IValue(outputs_));
+    finish();
+  }
+
+  DeviceWork(const DeviceWork&) = delete;
+  DeviceWork& operator=(const DeviceWork&) = delete;
+
+  ~DeviceWork() override {
+    try {
+      release_after(stream_);
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the allocator is gone at exit
+    }
+  }
+
+  bool isCompleted() override { return done_.query(); }
+  bool isSuccess() const override { return exception() == nullptr; }
+
+  std::exception_ptr exception() const override {
+    try {
+      check();
+      return nullptr;
+    } catch (const c10::Error&) {
+      return std::current_exception();
+    }
+  }
+
+  void synchronize() override {
+    const c10::Stream current = c10::impl::VirtualGuardImpl(stream_.device_type()).getStream(stream_.device());
+    done_.block(current);
+    release_after(current);
+    Work::synchronize();
+  }
+
+  void blockCurrentStream() override { synchronize(); }
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    synchronize();
+    const auto start = std::chrono::steady_clock::now();
+    while (timeout != kNoTimeout && !isCompleted()) {
+      const auto waited = std::chrono::steady_clock::now() - start;
+      if (std::chrono::floor<std::chrono::milliseconds>(waited) >= timeout) raise_wait_timeout(timeout);
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
+    }
+    check();
+    return true;
+  }
+
+ private:
+  void check() const {
+    with_torch_errors([&] { comm_->check(); });
+  }
+
+  /// Lets go of the tensors, whose memory may be reused once `stream` gets this far. For the usual wait,
+  /// on the stream that allocated them, the allocator has nothing to record and can reuse it at once.
+  void release_after(c10::Stream stream) {
+    std::vector<at::Tensor> held;
+    {
+      const std::lock_guard lock(mutex_);
+      held.swap(held_);
+    }
+    const c10::impl::VirtualGuardImpl device(stream.device_type());
+    for (const at::Tensor& tensor : held) device.recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
+  }
+
+  std::shared_ptr<yali::Comm> comm_;
+  c10::Stream stream_;
+  c10::Event done_{c10::kCUDA};
+  std::vector<at::Tensor> held_;
+};
+
+}  // namespace yali_torch

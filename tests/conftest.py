@@ -1,0 +1,31 @@
+from contextlib import nullcontext
+
+import pytest
+import torch
+from ranks import Ranks
+
+from yali_torch._mps import private_mps
+
+GPUS = torch.cuda.device_count()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and GPUS == 0:
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _mps():
+    with private_mps() if 0 < GPUS < 8 else nullcontext():
+        yield
+
+
+@pytest.fixture(scope="session")
+def ranks(_mps):
+    with Ranks() as pool:
+        yield pool
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

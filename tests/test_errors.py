@@ -1,0 +1,183 @@
+"""Bad arguments, mismatched calls, timeouts and aborts."""
+
+import resource
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import Ranks, meet, settle
+
+Op = dist.ReduceOp
+
+
+def _refusals(rank, size, device):
+    def tensor(dtype=torch.float32, count=4):
+        return torch.ones(count, device=device).to(dtype)
+
+    freed = tensor()
+    freed.untyped_storage().resize_(0)
+    refusals = {
+        "cannot reduce float32 with band": lambda: dist.all_reduce(tensor(), Op.BAND),
+        "cannot reduce bfloat16 with bxor": lambda: dist.all_reduce(tensor(torch.bfloat16), Op.BXOR, async_op=True),
+        "cannot reduce bool with avg": lambda: dist.all_reduce(tensor(torch.bool), Op.AVG),
+        "int32 with premul_sum": lambda: dist.all_reduce(tensor(torch.int32), dist._make_nccl_premul_sum(2.0)),
+        "complex tensors with max": lambda: dist.group.WORLD.allreduce(tensor(torch.complex64), Op.MAX),
+        "cannot reduce tensors of Float8_e5m2": lambda: dist.all_reduce(tensor(torch.float8_e5m2)),
+        "dense tensors.*layout Sparse": lambda: dist.all_reduce(tensor().to_sparse()),
+        "expanded tensor": lambda: dist.all_reduce(tensor(count=1).expand(4)),
+        "storage has been freed": lambda: dist.all_reduce(freed),
+        "one tensor per rank, not 2": lambda: dist.group.WORLD.allreduce([tensor(), tensor()]),
+        "root 7 is not one of the group's 2 ranks": lambda: dist.group.WORLD.broadcast(tensor(), 7),
+        "3 output tensors for 2 ranks": lambda: dist.all_gather([tensor()] * 3, tensor()),
+        "input of 4 elements, but this rank's output has 5": lambda: dist.all_gather([tensor(count=5)] * 2, tensor()),
+        "output of 9 elements for 2 inputs of 4": lambda: dist.all_gather_into_tensor(tensor(count=9), tensor()),
+        "input of Float and an output of Int": lambda: dist.all_gather_into_tensor(tensor(torch.int32, 8), tensor()),
+    }
+    if device == "cuda":
+        refusals["input on cuda:. and an output on cpu"] = lambda: dist.all_gather([torch.ones(4)] * 2, tensor())
+    for message, call in refusals.items():
+        if rank == 0:  # alone, which shows that nothing was sent
+            with pytest.raises((ValueError, TypeError), match=message):
+                call()
+        dist.all_reduce(good := tensor())
+        assert good.eq(size).all()
+
+
+def test_a_bad_call_is_refused_at_once_and_the_group_goes_on(ranks, device):
+    ranks.run(2, _refusals, device)
+
+
+def _second_gpu(rank, size, device):
+    dist.all_reduce(torch.ones(1, device="cuda:0"))
+    with pytest.raises(ValueError, match=r"on cuda:1, but rank 0 of this group uses cuda:0"):
+        dist.all_reduce(torch.ones(1, device="cuda:1"))
+    settle(device)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_tensor_on_another_gpu_is_refused(ranks):
+    ranks.run(1, _second_gpu, "cuda")
+
+
+def _too_many_for_gpus(rank, size, device):
+    if rank == 0:
+        with pytest.raises(ValueError, match="at most 8 ranks; the group has 9"):
+            dist.all_reduce(torch.ones(1, device="cuda"))
+    dist.all_reduce(tensor := torch.ones(1))
+    assert tensor.item() == 9
+
+
+@pytest.mark.gpu
+def test_more_than_eight_gpu_ranks_are_refused():
+    with Ranks() as pool:
+        pool.run(9, _too_many_for_gpus)
+
+
+USUAL = "all_reduce(77 x float32, sum)"
+ODD_CALLS = {
+    "all_reduce(5000011 x float32, sum)": lambda tensor: dist.all_reduce(tensor.new_ones(5_000_011)),
+    "all_reduce(0 x float32, sum)": lambda tensor: dist.all_reduce(tensor[:0]),
+    "all_reduce(77 x int32, sum)": lambda tensor: dist.all_reduce(tensor.int()),
+    "all_reduce(77 x float32, max)": lambda tensor: dist.all_reduce(tensor, Op.MAX),
+    "broadcast(77 x float32, root 1)": lambda tensor: dist.broadcast(tensor, 1),
+}
+
+
+def _mismatch(rank, size, device, odd):
+    tensor = torch.ones(77, device=device)
+    with pytest.raises(dist.DistBackendError) as raised:
+        ODD_CALLS[odd](tensor) if rank == 1 else dist.all_reduce(tensor)
+        settle(device)
+    assert device == "cpu" or rank == 1 or tensor.isnan().all()
+    return str(raised.value)
+
+
+@pytest.mark.parametrize("odd", ODD_CALLS)
+def test_a_mismatch_raises_on_every_rank_and_names_both_calls(ranks, device, odd):
+    for message in ranks.run(2, _mismatch, device, odd):
+        assert f"rank 1 called {odd}" in message and f"rank 0 called {USUAL}" in message
+
+
+def _absent_rank(rank, size, device, count, connected):
+    group = dist.new_group(timeout=timedelta(seconds=1))
+    tensor = torch.ones(count, device=device)
+    if connected:
+        meet("ready")
+        dist.all_reduce(tensor, group=group)
+    if rank != 2:
+        start = time.monotonic()
+        with pytest.raises(dist.DistBackendError, match=r"timed out.* waiting for rank 2\b"):
+            dist.all_reduce(tensor, group=group, async_op=True).wait(timedelta(seconds=20))
+        assert time.monotonic() - start > 0.5
+        assert device == "cpu" or not connected or tensor.isnan().all()
+        with pytest.raises(dist.DistBackendError, match="timed out"):
+            dist.all_reduce(tensor, group=group)
+    meet("failed")
+    if rank == 2 and connected:
+        with pytest.raises(dist.DistBackendError, match="timed out before this rank made the call"):
+            dist.all_reduce(tensor, group=group, async_op=True).wait(timedelta(seconds=20))
+    dist.all_reduce(tensor.fill_(1))
+    assert tensor.eq(size).all()
+
+
+@pytest.mark.parametrize(("count", "connected"), [(4, False), (4, True), (40_000, True), (3_000_000, True)])
+def test_a_wait_ends_at_the_timeout_and_names_the_absent_rank(ranks, device, count, connected):
+    ranks.run(3, _absent_rank, device, count, connected)
+
+
+def _absent_at_creation(rank, size, device):
+    if rank == 0:
+        with pytest.raises(dist.DistBackendError, match="waiting for ranks 1, 2"):
+            dist.new_group(timeout=timedelta(seconds=0.3))
+
+
+def test_creating_a_group_ends_at_the_timeout(ranks):
+    ranks.run(3, _absent_at_creation)
+
+
+def _failed_future(rank, size, device):
+    group = dist.new_group(timeout=timedelta(seconds=1))
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="waiting for rank 1"):
+            dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future().wait()
+    meet("failed")
+
+
+def test_a_cpu_future_carries_the_error(ranks):
+    ranks.run(2, _failed_future)
+
+
+def _abort(rank, size, device):
+    dist.all_reduce(tensor := torch.ones(4, device=device))
+    settle(device)
+    dist.barrier()
+    if rank == 0:
+        threading.Timer(0.2, dist.group.WORLD.abort).start()
+    if rank != 2:
+        with pytest.raises(dist.DistBackendError, match="rank 0 aborted the group"):
+            dist.all_reduce(tensor)
+            settle(device)
+    meet("failed")
+
+
+def test_an_abort_ends_the_waits_of_every_rank(ranks, device):
+    ranks.run(3, _abort, device)
+
+
+def _cannot_allocate(rank, size, device):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if rank == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(dist.DistBackendError, match=r"on rank 1: cannot allocate \d+ bytes of shared memory"):
+            dist.all_reduce(torch.ones(1))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_all_ranks_hear_why_one_could_not_set_up(ranks):
+    ranks.run(3, _cannot_allocate)

@@ -1,0 +1,10 @@
+from datetime import timedelta
+
+from torch._C._distributed_c10d import Backend, Store
+
+version: str
+
+class ProcessGroupYali(Backend):
+    def __init__(
+        self, store: Store, rank: int, size: int, timeout: timedelta, ranks_on_machine: int, cuda_refusal: str
+    ) -> None: ...

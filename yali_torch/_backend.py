@@ -1,0 +1,29 @@
+"""Creates the backend of one process group."""
+
+import os
+from typing import Any
+
+import torch.distributed as dist
+
+from yali_torch._extension import CUDA_REFUSAL, extension
+
+
+def _ranks_on_machine() -> int:
+    """How many of the job's ranks may compete with a group for a GPU's blocks."""
+    from_torchrun = os.environ.get("LOCAL_WORLD_SIZE", "")
+    if from_torchrun.isdecimal():
+        return int(from_torchrun)
+    return dist.get_world_size() if dist.is_initialized() else 0
+
+
+def create_backend(options: Any) -> extension.ProcessGroupYali:
+    # Workers that torchrun restarts may find the keys of the last attempt in the store.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return extension.ProcessGroupYali(
+        store=dist.PrefixStore(f"yali/{attempt}", options.store),
+        rank=options.group_rank,
+        size=options.group_size,
+        timeout=options.timeout,
+        ranks_on_machine=_ranks_on_machine(),
+        cuda_refusal=CUDA_REFUSAL,
+    )
