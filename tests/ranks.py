@@ -14,6 +14,7 @@ import torch.distributed as dist
 # Forking from a server that has imported torch makes even 64 ranks cheap.
 multiprocessing.set_forkserver_preload(["torch", "numpy", "pytest"])
 
+TIMEOUT = 20
 TEST_SECONDS = 240
 
 
@@ -44,7 +45,7 @@ class Ranks:
         self._processes = []
         self._connections = []
 
-    def run(self, size, body, device="cpu", *arguments, timeout=30):
+    def run(self, size, body, device="cpu", *arguments, timeout=TIMEOUT):
         """Calls body(rank, size, device, *arguments) on every rank, and returns the results in rank order."""
         for rank in range(len(self._processes), size):
             ours, theirs = self._context.Pipe()
@@ -90,6 +91,11 @@ class Ranks:
 
     def __exit__(self, *_):
         self.close()
+
+
+def new_group(members=None, timeout=TIMEOUT):
+    """PyTorch's own default would let a broken test wait for half an hour."""
+    return dist.new_group(members, timedelta(seconds=timeout))
 
 
 def settle(device):

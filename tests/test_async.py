@@ -2,12 +2,13 @@
 
 import random
 import threading
+from contextlib import nullcontext
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import before_rank_0, meet
+from ranks import before_rank_0, meet, new_group
 
 SLOW = 100_000_000  # GPU cycles: some tens of milliseconds
 
@@ -45,6 +46,20 @@ def test_a_future_callback_can_make_a_call_and_wait_for_it(ranks, device):
     ranks.run(2, _callbacks, device)
 
 
+def _callback_waits_for_a_later_call(rank, size, device):
+    with before_rank_0("attached"):
+        first, second = (dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2))
+        chained = first.get_future().then(lambda _: second.wait()) if rank == 1 else None
+    second.wait()
+    if chained is not None:
+        with pytest.raises(RuntimeError, match="callback cannot wait for a later call"):
+            chained.wait()
+
+
+def test_a_cpu_callback_that_would_wait_for_itself_raises(ranks):
+    ranks.run(2, _callback_waits_for_a_later_call)
+
+
 def _wait_with_timeout(rank, size, device):
     tensor = torch.ones(1, device=device)
     dist.all_reduce(tensor)
@@ -75,14 +90,17 @@ def test_destroying_a_group_lets_its_calls_finish(ranks, device):
 
 def _threads(rank, size, device):
     def work(group, scale, results):
-        for value in range(300):
-            tensor = torch.full((5000,), float(value * scale), device=place)
-            dist.all_reduce(tensor, group=group)
-            results.append(tensor.eq(value * scale * size).all().item())
+        # On one stream, the two groups' kernels could queue in opposite orders on two ranks.
+        with torch.cuda.stream(torch.cuda.Stream(place)) if device == "cuda" else nullcontext():
+            for value in range(300):
+                tensor = torch.full((5000,), float(value * scale), device=place)
+                dist.all_reduce(tensor, group=group)
+                results.append(tensor.eq(value * scale * size).all().item())
 
-    place = torch.empty(0, device=device).device
+    # This also loads PyTorch's kernels, which would otherwise wait for the other thread's collective.
+    place = torch.full((5000,), 1.0, device=device).eq(1).all().device
     results = []
-    threads = [threading.Thread(target=work, args=(dist.new_group(), scale, results)) for scale in (1, -3)]
+    threads = [threading.Thread(target=work, args=(new_group(), scale, results)) for scale in (1, -3)]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -117,7 +135,7 @@ def test_after_the_first_call_the_host_does_not_wait_for_peers(ranks):
 def _set_up_beside_a_spinning_kernel(rank, size, device):
     first, second = torch.ones(10, device=device), torch.ones(10, device=device)
     dist.all_reduce(first)
-    group = dist.new_group()
+    group = new_group()
     torch.cuda.synchronize()
     if rank == 1:
         work = dist.all_reduce(first, async_op=True)

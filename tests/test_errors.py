@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import Ranks, meet, settle
+from ranks import Ranks, meet, new_group, settle
 
 Op = dist.ReduceOp
 
@@ -103,7 +103,7 @@ def test_a_mismatch_raises_on_every_rank_and_names_both_calls(ranks, device, odd
 
 
 def _absent_rank(rank, size, device, count, connected):
-    group = dist.new_group(timeout=timedelta(seconds=1))
+    group = new_group(timeout=1)
     tensor = torch.ones(count, device=device)
     if connected:
         meet("ready")
@@ -132,7 +132,7 @@ def test_a_wait_ends_at_the_timeout_and_names_the_absent_rank(ranks, device, cou
 def _absent_at_creation(rank, size, device):
     if rank == 0:
         with pytest.raises(dist.DistBackendError, match="waiting for ranks 1, 2"):
-            dist.new_group(timeout=timedelta(seconds=0.3))
+            new_group(timeout=0.3)
 
 
 def test_creating_a_group_ends_at_the_timeout(ranks):
@@ -140,7 +140,7 @@ def test_creating_a_group_ends_at_the_timeout(ranks):
 
 
 def _failed_future(rank, size, device):
-    group = dist.new_group(timeout=timedelta(seconds=1))
+    group = new_group(timeout=1)
     if rank == 0:
         with pytest.raises(RuntimeError, match="waiting for rank 1"):
             dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future().wait()
@@ -166,6 +166,38 @@ def _abort(rank, size, device):
 
 def test_an_abort_ends_the_waits_of_every_rank(ranks, device):
     ranks.run(3, _abort, device)
+
+
+def _idle_abort(rank, size, device):
+    dist.all_reduce(tensor := torch.ones(4, device=device))
+    settle(device)
+    dist.barrier()
+    meet("idle")
+    if rank == 0:
+        dist.group.WORLD.abort()
+    with pytest.raises(dist.DistBackendError, match="rank 0 aborted the group"):
+        dist.all_reduce(tensor)
+        settle(device)
+
+
+def test_an_abort_between_calls_reaches_the_peers(ranks, device):
+    ranks.run(2, _idle_abort, device)
+
+
+def _lost_call(rank, size, device):
+    dist.barrier()
+    meet("connected")
+    # No memory can be had for this tensor's contiguous copy.
+    first = torch.ones(2**21).as_strided((2**19,) * 3, (1, 1, 1)) if rank == 0 else torch.ones(4)
+    works = [dist.all_reduce(tensor, async_op=True) for tensor in (first, torch.ones(4))]
+    with pytest.raises(RuntimeError, match="allocate" if rank == 0 else "rank 0 aborted"):
+        works[0].wait()
+    with pytest.raises(dist.DistBackendError, match="rank 0 aborted"):
+        works[1].wait()
+
+
+def test_a_queued_call_that_fails_locally_is_not_replaced_by_the_next(ranks):
+    ranks.run(2, _lost_call)
 
 
 def _cannot_allocate(rank, size, device):

@@ -1,11 +1,12 @@
 """Broadcast, allgather, barrier and sub-groups."""
 
 import time
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import before_rank_0, store
+from ranks import before_rank_0, new_group, store
 from reference import SIZES, assert_same_bits, random_bits
 
 DTYPES = [torch.float32, torch.bfloat16, torch.complex64, torch.float8_e4m3fn, torch.bool]
@@ -72,6 +73,32 @@ def test_strided_tensors_are_moved_by_element(ranks, device):
     ranks.run(3, _strided, device)
 
 
+def _input_among_the_outputs(rank, size, device):
+    for count in (100, 100_000):
+        whole = torch.arange(2.0 * count, device=device) + rank
+        dist.all_gather(list(whole.chunk(2)), whole[count // 2 :][:count])
+        expected = torch.cat([torch.arange(count, device=device) + count // 2 + peer for peer in range(size)])
+        assert torch.equal(whole, expected.float())
+
+
+def test_an_allgather_input_may_overlap_any_output(ranks, device):
+    ranks.run(2, _input_among_the_outputs, device)
+
+
+def _asynchronous_barrier(rank, size, device):
+    dist.all_reduce(tensor := torch.ones(1, device=device))
+    work = dist.barrier(async_op=True)
+    if rank == 1:
+        work.wait()
+    dist.all_reduce(tensor)
+    work.wait()
+    assert tensor.item() == 4
+
+
+def test_an_asynchronous_barrier_does_not_wait_for_later_calls(ranks, device):
+    ranks.run(2, _asynchronous_barrier, device)
+
+
 def _objects(rank, size, device):
     gathered = [None] * size
     dist.all_gather_object(gathered, {"rank": "x" * rank})
@@ -100,7 +127,7 @@ def test_barrier_waits_for_every_rank_and_for_the_current_stream(ranks, device):
 
 def _subgroups(rank, size, device):
     memberships = [[0, 1], [1, 2, 3], [0, 3], [2]]
-    groups = [dist.new_group(members) for members in memberships]
+    groups = [new_group(members) for members in memberships]
     for count in (3, 1_000_000):
         for members, group in zip(memberships, groups, strict=True):
             if rank in members:
@@ -119,11 +146,12 @@ def _made_again(rank, size, device):
     shared = dist.PrefixStore("again", store())
     for round_ in range(3):
         dist.destroy_process_group()
-        dist.init_process_group("yali", store=shared, rank=rank, world_size=size)
+        dist.init_process_group("yali", store=shared, rank=rank, world_size=size, timeout=timedelta(seconds=20))
         time.sleep(0.05 * rank)  # so that rank 0 would find the last round's handles
         tensor = torch.tensor([float(round_ + rank)], device=device)
         dist.all_reduce(tensor)
         assert tensor.item() == 2 * round_ + 1
+        new_group([0] if round_ == 0 else [0, 1])  # the same name, with other members
 
 
 def test_a_group_can_be_made_again_on_the_same_store(ranks, device):
@@ -131,7 +159,7 @@ def test_a_group_can_be_made_again_on_the_same_store(ranks, device):
 
 
 def _opposite_orders(rank, size, device):
-    groups = [dist.new_group(), dist.new_group()]
+    groups = [new_group(), new_group()]
     tensors = [torch.empty(4_000_000, device=device) for _ in groups]
     for group, tensor in zip(groups, tensors, strict=True):
         dist.all_reduce(tensor.fill_(1), group=group)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import Ranks, before_rank_0
+from ranks import Ranks, before_rank_0, new_group
 
 pytestmark = pytest.mark.gpu
 
@@ -72,6 +72,21 @@ def _live_factor(rank, size, device):
 
 def test_a_replay_reads_the_factor_tensor_anew(ranks):
     ranks.run(2, _live_factor, "cuda")
+
+
+def _replay_after_the_group(rank, size, device):
+    group = new_group()
+    tensor = torch.empty(1_000_000, device=device)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        dist.all_reduce(tensor.fill_(1), group=group)
+    dist.destroy_process_group(group)
+    bystanders = [torch.zeros(4_000_000, device=device) for _ in range(8)]
+    graph.replay()
+    assert tensor.eq(size).all() and not any(bystander.any() for bystander in bystanders)
+
+
+def test_a_graph_keeps_its_workspace_when_its_group_is_destroyed(ranks):
+    ranks.run(2, _replay_after_the_group, "cuda")
 
 
 def _unordered_replays(rank, size, device):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import meet
+from ranks import Ranks, meet, new_group
 
 
 def host_workspaces():
@@ -39,7 +39,7 @@ def _gpu_only(rank, size, device):
     dist.all_reduce(tensor := torch.ones(1, device=device))
     assert host_workspaces() == 0
     at_first = free_memory("at first")
-    group = dist.new_group()
+    group = new_group()
     dist.all_reduce(torch.ones(1), group=group)
     assert free_memory("unused") == at_first
     dist.all_reduce(tensor, group=group)
@@ -49,8 +49,9 @@ def _gpu_only(rank, size, device):
 
 
 @pytest.mark.gpu
-def test_only_a_device_type_in_use_gets_a_workspace(ranks):
-    ranks.run(2, _gpu_only, "cuda")
+def test_only_a_device_type_in_use_gets_a_workspace():
+    with Ranks() as fresh:  # no earlier test has left memory to be freed meanwhile
+        fresh.run(2, _gpu_only, "cuda")
 
 
 def _sleeping(rank, size, device):

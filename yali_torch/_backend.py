@@ -17,10 +17,11 @@ def _ranks_on_machine() -> int:
 
 
 def create_backend(options: Any) -> extension.ProcessGroupYali:
-    # Workers that torchrun restarts may find the keys of the last attempt in the store.
+    # The store may hold the keys of workers that torchrun has restarted, or of another group of this name.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    members = ",".join(map(str, options.global_ranks_in_group))
     return extension.ProcessGroupYali(
-        store=dist.PrefixStore(f"yali/{attempt}", options.store),
+        store=dist.PrefixStore(f"yali/{attempt}/{options.group_size}/{members}", options.store),
         rank=options.group_rank,
         size=options.group_size,
         timeout=options.timeout,

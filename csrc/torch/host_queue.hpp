@@ -18,38 +18,47 @@ class HostQueue {
   HostQueue() = default;
   HostQueue(const HostQueue&) = delete;
   HostQueue& operator=(const HostQueue&) = delete;
-  ~HostQueue() { drain(); }
+  ~HostQueue() { end_thread(); }
 
   /// Runs `job` on the calling thread, after all earlier ones.
   template <class Job>
   void run(Job job) {
-    if (is_worker()) return job();
-    const Turn turn(*state_, take_ticket(nullptr));
+    if (is_thread_of(id())) return job();
+    const Turn turn(*state_, take_ticket());
     job();
   }
 
   /// `job` must not throw.
   void post(std::function<void()> job) {
-    if (is_worker()) return job();
-    take_ticket(std::move(job));
+    if (is_thread_of(id())) return job();
+    std::unique_lock lock(state_->mutex);
+    if (state_->ended) {
+      lock.unlock();
+      return run(job);
+    }
+    if (!worker_.joinable()) worker_ = std::thread(serve, state_);
+    state_->jobs.push_back({state_->issued++, std::move(job)});
+    state_->changed.notify_all();
   }
 
-  /// Lets the posted jobs finish and ends the thread.
-  void drain() {
+  /// Lets the posted jobs finish. Jobs posted later run on their caller's thread.
+  void end_thread() {
     std::unique_lock lock(state_->mutex);
-    std::thread worker = std::move(worker_);
-    if (!worker.joinable()) return;
-    state_->jobs.push_back({});
+    state_->ended = true;
     state_->changed.notify_all();
+    std::thread worker = std::move(worker_);
     lock.unlock();
     // A callback can hold the last reference to its group.
-    is_worker() ? worker.detach() : worker.join();
+    if (worker.joinable()) is_thread_of(id()) ? worker.detach() : worker.join();
   }
+
+  [[nodiscard]] const void* id() const { return state_.get(); }
+  [[nodiscard]] static bool is_thread_of(const void* id) { return serving == id; }
 
  private:
   struct Posted {
     std::uint64_t ticket = 0;
-    std::function<void()> job;  // empty: the thread is to end
+    std::function<void()> job;
   };
 
   struct State {
@@ -58,6 +67,7 @@ class HostQueue {
     std::deque<Posted> jobs;
     std::uint64_t issued = 0;
     std::uint64_t served = 0;
+    bool ended = false;
   };
 
   class Turn {
@@ -78,13 +88,8 @@ class HostQueue {
     State& state_;
   };
 
-  std::uint64_t take_ticket(std::function<void()> job) {
+  std::uint64_t take_ticket() {
     const std::lock_guard lock(state_->mutex);
-    if (job) {
-      if (!worker_.joinable()) worker_ = std::thread(serve, state_);
-      state_->jobs.push_back({state_->issued, std::move(job)});
-      state_->changed.notify_all();
-    }
     return state_->issued++;
   }
 
@@ -92,19 +97,17 @@ class HostQueue {
     serving = state.get();
     while (true) {
       std::unique_lock lock(state->mutex);
-      state->changed.wait(lock, [&] { return !state->jobs.empty(); });
+      state->changed.wait(lock, [&] { return state->ended || !state->jobs.empty(); });
+      if (state->jobs.empty()) return;
       const Posted next = std::move(state->jobs.front());
       state->jobs.pop_front();
       lock.unlock();
-      if (!next.job) return;
       const Turn turn(*state, next.ticket);
       next.job();
     }
   }
 
-  [[nodiscard]] bool is_worker() const { return serving == state_.get(); }
-
-  static inline thread_local const State* serving = nullptr;
+  static inline thread_local const void* serving = nullptr;
   std::shared_ptr<State> state_ = std::make_shared<State>();
   std::thread worker_;
 };

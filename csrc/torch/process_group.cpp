@@ -27,6 +27,26 @@ std::optional<c10::Stream> gpu_stream_in_use(const yali::Comm& comm, const c10d:
   return cuda.getStream(device);
 }
 
+/// Copies the input first if it lies in the outputs anywhere but in this rank's own place.
+void gather_into(yali::Comm& comm, const at::Tensor& input, std::span<const yali::Destination> destinations,
+                 const yali::CallOptions& where) {
+  const yali::DataType type = Elements(input).type;
+  const Flat flat(input, Use::kRead);
+  const bool in_the_way = flat.data() != destinations[comm.rank()].data &&
+                          std::ranges::any_of(destinations, [&](const yali::Destination& destination) {
+                            return yali::detail::overlap(flat.data(), input.nbytes(), destination.data,
+                                                         destination.count * yali::detail::facts(type).bytes);
+                          });
+  const at::Tensor copy = in_the_way ? input.clone(at::MemoryFormat::Contiguous) : at::Tensor();
+  yali::allgather(comm, in_the_way ? copy.const_data_ptr() : flat.data(), destinations, type, where);
+}
+
+/// The queue's thread takes the GIL to run callbacks and to drop tensors, so whoever waits for it must not hold it.
+std::unique_ptr<pybind11::gil_scoped_release> without_gil() {
+  const bool held = Py_IsInitialized() != 0 && PyGILState_Check() != 0;
+  return held ? std::make_unique<pybind11::gil_scoped_release>() : nullptr;
+}
+
 }  // namespace
 
 ProcessGroupYali::ProcessGroupYali(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
@@ -41,11 +61,14 @@ ProcessGroupYali::~ProcessGroupYali() { shutdown(); }
 
 void ProcessGroupYali::abort() { comm_->abort(); }
 
+void ProcessGroupYali::end_thread() {
+  const auto released = without_gil();
+  host_queue_.end_thread();
+}
+
 void ProcessGroupYali::shutdown() {
-  // The queue's thread takes the GIL to run callbacks and to drop tensors.
-  std::optional<pybind11::gil_scoped_release> without_gil;
-  if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) without_gil.emplace();
-  host_queue_.drain();
+  const auto released = without_gil();
+  host_queue_.end_thread();
   try {
     comm_->close();
   } catch (const std::exception& unseen) {
@@ -84,9 +107,8 @@ ProcessGroupYali::WorkPtr ProcessGroupYali::launch(CallInfo call, c10::Device de
       host_queue_.run(run_now);
       return nullptr;
     }
-    auto work = c10::make_intrusive<HostWork>(rank_, call);
-    host_queue_.post(
-        [work, run, call = std::move(call), where, keep = comm_] { work->run([&] { run(call, where); }); });
+    auto work = c10::make_intrusive<HostWork>(comm_, call, host_queue_.id());
+    host_queue_.post([work, run, call = std::move(call), where] { work->run([&] { run(call, where); }); });
     return work;
   }
 
@@ -153,13 +175,12 @@ ProcessGroupYali::WorkPtr ProcessGroupYali::allgather(std::vector<Tensors>& outp
                     " elements, but this rank's output has ", list[rank_].numel());
   return launch({c10d::OpType::ALLGATHER, "yali:all_gather", inputs, list}, input.device(), options,
                 [](yali::Comm& comm, const CallInfo& info, const yali::CallOptions& where) {
-                  const Flat mine(info.inputs[0], Use::kRead);
                   std::vector<Flat> flats;
                   std::vector<yali::Destination> destinations;
                   for (const at::Tensor& output : info.outputs) {
                     destinations.push_back({flats.emplace_back(output, Use::kWrite).data(), Elements(output).count});
                   }
-                  yali::allgather(comm, mine.data(), destinations, Elements(info.inputs[0]).type, where);
+                  gather_into(comm, info.inputs[0], destinations, where);
                   for (const Flat& flat : flats) flat.write_back();
                 });
 }
@@ -170,27 +191,31 @@ ProcessGroupYali::WorkPtr ProcessGroupYali::_allgather_base(at::Tensor& output, 
   check_gathered(output, input, "all_gather_into_tensor");
   TORCH_CHECK_VALUE(output.numel() == input.numel() * size_, "yali: all_gather_into_tensor got an output of ",
                     output.numel(), " elements for ", size_, " inputs of ", input.numel());
-  return launch({c10d::OpType::_ALLGATHER_BASE, "yali:all_gather", {input}, {output}}, input.device(), options,
-                [](yali::Comm& comm, const CallInfo& info, const yali::CallOptions& where) {
-                  const Flat mine(info.inputs[0], Use::kRead);
-                  const Flat all(info.outputs[0], Use::kWrite);
-                  const Elements elements(info.inputs[0]);
-                  yali::allgather(comm, mine.data(), all.data(), elements.count, elements.type, where);
-                  all.write_back();
-                });
+  return launch(
+      {c10d::OpType::_ALLGATHER_BASE, "yali:all_gather", {input}, {output}}, input.device(), options,
+      [](yali::Comm& comm, const CallInfo& info, const yali::CallOptions& where) {
+        const Flat all(info.outputs[0], Use::kWrite);
+        const at::Tensor& mine = info.inputs[0];
+        std::vector<yali::Destination> destinations(comm.size());
+        for (std::size_t rank = 0; rank < destinations.size(); ++rank) {
+          destinations[rank] = {static_cast<std::byte*>(all.data()) + rank * mine.nbytes(), Elements(mine).count};
+        }
+        gather_into(comm, mine, destinations, where);
+        all.write_back();
+      });
 }
 
 /// Always meets on the host, after this rank's GPU work. Ranks then agree whatever device each one names.
 ProcessGroupYali::WorkPtr ProcessGroupYali::barrier(const c10d::BarrierOptions& options) {
   std::shared_ptr<c10::Event> gpu_work;
   if (const std::optional<c10::Stream> stream = gpu_stream_in_use(*comm_, options)) {
+    with_torch_errors([&] { comm_->follow(static_cast<yali::CudaStream>(stream->native_handle())); });
     gpu_work = std::make_shared<c10::Event>(at::kCUDA);
     gpu_work->record(*stream);
   }
   return launch({c10d::OpType::BARRIER, "yali:barrier", {}, {}}, at::kCPU, options,
                 [gpu_work](yali::Comm& comm, const CallInfo& /*info*/, const yali::CallOptions& where) {
                   if (gpu_work) gpu_work->synchronize();
-                  comm.synchronize();
                   yali::barrier(comm, where);
                 });
 }

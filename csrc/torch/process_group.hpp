@@ -25,7 +25,7 @@ class ProcessGroupYali final : public c10d::Backend {
   ProcessGroupYali& operator=(const ProcessGroupYali&) = delete;
   ~ProcessGroupYali() override;
 
-  const std::string getBackendName() const override { return "yali"; }  // NOLINT(readability-const-return-type)
+  const std::string getBackendName() const override { return "yali"; }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
@@ -39,6 +39,9 @@ class ProcessGroupYali final : public c10d::Backend {
   void setTimeout(std::chrono::milliseconds timeout) override { comm_->set_timeout(timeout); }
   void abort() override;
   void shutdown() override;
+
+  /// Finishes the queued CPU calls. Later ones run on their caller's thread.
+  void end_thread();
 
  private:
   /// Runs body(comm, call, call options) for tensors on `device`, now or asynchronously as `options` say.

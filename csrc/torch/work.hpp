@@ -11,6 +11,7 @@
 #include <yali/comm.hpp>
 
 #include "errors.hpp"
+#include "host_queue.hpp"
 
 namespace yali_torch {
 
@@ -23,8 +24,10 @@ struct CallInfo {
 
 class YaliWork : public c10d::Work {
  public:
-  YaliWork(int rank, const CallInfo& call, const char* profiled_as, std::vector<c10::Device> devices)
-      : Work(rank, call.type, profiled_as, call.inputs),
+  YaliWork(std::shared_ptr<yali::Comm> comm, const CallInfo& call, const char* profiled_as,
+           std::vector<c10::Device> devices)
+      : Work(comm->rank(), call.type, profiled_as, call.inputs),
+        comm_(std::move(comm)),
         outputs_(call.outputs),
         future_(c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices))) {}
 
@@ -37,6 +40,7 @@ class YaliWork : public c10d::Work {
                                                " ms. The call goes on until it ends or the group's timeout passes"));
   }
 
+  std::shared_ptr<yali::Comm> comm_;
   std::vector<at::Tensor> outputs_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
 };
@@ -44,7 +48,8 @@ class YaliWork : public c10d::Work {
 /// Completed by the group's HostQueue.
 class HostWork final : public YaliWork {
  public:
-  HostWork(int rank, const CallInfo& call) : YaliWork(rank, call, call.title, {}) {}
+  HostWork(std::shared_ptr<yali::Comm> comm, const CallInfo& call, const void* queue)
+      : YaliWork(std::move(comm), call, call.title, {}), queue_(queue) {}
 
   template <class Body>
   void run(Body body) {
@@ -53,6 +58,8 @@ class HostWork final : public YaliWork {
       body();
     } catch (...) {
       error = std::current_exception();
+      // Later calls are queued already. If this one never reached the peers, they would take the next for it.
+      comm_->abort();
     }
     // Before the future, whose callbacks may wait for this work.
     finish(error);
@@ -60,12 +67,17 @@ class HostWork final : public YaliWork {
   }
 
   bool wait(std::chrono::milliseconds timeout) override {
+    TORCH_CHECK_WITH(DistBackendError, !HostQueue::is_thread_of(queue_) || isCompleted(),
+                     "yali: a future's callback cannot wait for a later call of its group, which starts after it");
     if (timeout != kNoTimeout) {
       std::unique_lock lock(mutex_);
       if (!cv_.wait_for(lock, timeout, [&] { return completed_; })) raise_wait_timeout(timeout);
     }
     return Work::wait(kNoTimeout);
   }
+
+ private:
+  const void* queue_;
 };
 
 /// Create it after queueing the call, while the call's stream is current. As with NCCL, its future is
@@ -73,10 +85,7 @@ class HostWork final : public YaliWork {
 class DeviceWork final : public YaliWork {
  public:
   DeviceWork(std::shared_ptr<yali::Comm> comm, const CallInfo& call, c10::Stream stream)
-      : YaliWork(comm->rank(), call, nullptr, {stream.device()}),
-        comm_(std::move(comm)),
-        stream_(stream),
-        held_(call.inputs) {
+      : YaliWork(std::move(comm), call, nullptr, {stream.device()}), stream_(stream), held_(call.inputs) {
     held_.insert(held_.end(), outputs_.begin(), outputs_.end());
     done_.record(stream);
     future_->markCompleted(c10::IValue(outputs_));
@@ -89,7 +98,7 @@ class DeviceWork final : public YaliWork {
   ~DeviceWork() override {
     try {
       release_after(stream_);
-    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the allocator is gone at exit
+    } catch (const c10::Error&) {  // the allocator is gone at exit
     }
   }
 
@@ -143,7 +152,6 @@ class DeviceWork final : public YaliWork {
     for (const at::Tensor& tensor : held) device.recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
   }
 
-  std::shared_ptr<yali::Comm> comm_;
   c10::Stream stream_;
   c10::Event done_{c10::kCUDA};
   std::vector<at::Tensor> held_;

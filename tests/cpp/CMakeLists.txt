@@ -35,6 +35,5 @@ if(CMAKE_CUDA_COMPILER)
     set(CMAKE_CUDA_ARCHITECTURES 80) # with its PTX, this runs on every later GPU
   endif()
   enable_language(CUDA)
-  yali_test(kernel_test.cu -O2 --use_fast_math)
-  target_compile_features(kernel_test PRIVATE cuda_std_20)
+  yali_test(kernel_test.cu -std=c++20 -O2 --use_fast_math)
 endif()

@@ -10,7 +10,7 @@
 namespace yali::test {
 namespace {
 
-using namespace detail::cuda;  // NOLINT(google-build-using-namespace)
+using namespace detail::cuda;
 
 enum class Placement { kSharedGpu, kAsForLinks, kOverPcie };
 
@@ -27,9 +27,9 @@ class Team {
       } else {
         workspace = on_device_.emplace_back(allocate_zeroed(layout.bytes(), nullptr)).get();
       }
-      launch_.workspaces[rank] = static_cast<std::byte*>(workspace);
+      launch_.workspaces.at[rank] = static_cast<std::byte*>(workspace);
     }
-    list_twice(launch_.workspaces, static_cast<int>(ranks));
+    list_twice(launch_.workspaces.at, static_cast<int>(ranks));
   }
 
   /// Runs the step `times` times, and reads back each rank's memory.

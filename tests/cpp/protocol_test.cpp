@@ -9,7 +9,7 @@
 namespace yali::test {
 namespace {
 
-thread_local std::minstd_rand delays;  // NOLINT(cert-msc51-cpp): seeded by each thread
+thread_local std::minstd_rand delays;  // seeded by each thread
 
 void dawdle() {
   const auto draw = delays() % 256;

@@ -8,7 +8,7 @@
 
 namespace yali::test {
 
-using namespace detail;  // NOLINT(google-build-using-namespace)
+using namespace detail;
 
 inline constexpr std::uint64_t kTimeoutNs = 20'000'000'000;
 

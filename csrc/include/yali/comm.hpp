@@ -65,26 +65,24 @@ class Comm {
   void check() {
     const std::lock_guard lock(state_);
     if (failure_) std::rethrow_exception(failure_);
-    if (device_.executor) remembering_failure_locked([&] { device_.executor->check(); });
-  }
-
-  /// Blocks until the group's GPU calls have ended, graph replays aside, and throws if one failed.
-  void synchronize() {
-    {
-      const std::lock_guard lock(device_.calls);
-      if (device_.executor) device_.executor->synchronize();
+    try {
+      if (device_.executor) device_.executor->check();
+    } catch (const Error&) {
+      fail_locked(std::current_exception(), &device_);
+      throw;
     }
-    check();
   }
 
-  /// Makes this rank's waiting calls fail, and refuses new ones. It does not wait.
+  /// Makes a stream of the group's GPU wait for the GPU calls made so far, graph replays aside.
+  void follow(CudaStream stream) {
+    const std::lock_guard lock(device_.calls);
+    if (device_.executor) device_.executor->follow(stream);
+  }
+
+  /// Makes the waiting and later calls of every rank fail. It does not wait.
   void abort() {
     const std::lock_guard lock(state_);
-    if (!failure_) failure_ = std::make_exception_ptr(AbortError(detail::join("rank ", rank(), " aborted the group")));
-    roster_.abort();
-    for (const Side* side : {&host_, &device_}) {
-      if (side->executor) side->executor->abort();
-    }
+    fail_locked(std::make_exception_ptr(AbortError(detail::join("rank ", rank(), " aborted the group"))), nullptr);
   }
 
   /// Lets running calls end and frees the workspaces, as the destructor does. Later calls throw.
@@ -127,9 +125,12 @@ class Comm {
     try {
       if (!side.executor) connect(side, options.gpu, timeout);
       side.executor->run(call, options.gpu ? options.gpu->stream : nullptr, timeout);
+    } catch (const InvalidArgument&) {
+      throw;
     } catch (...) {
       const std::lock_guard lock(state_);
-      remembering_failure_locked([] { throw; });
+      fail_locked(std::current_exception(), options.gpu ? nullptr : &host_);
+      throw;
     }
   }
 
@@ -154,16 +155,18 @@ class Comm {
     const std::lock_guard lock(state_);
     side.executor = std::move(executor);
     if (gpu) device_index_ = gpu->device;
-    if (failure_) std::rethrow_exception(failure_);  // aborted meanwhile
+    if (!failure_) return;
+    side.executor->abort();  // the group failed meanwhile
+    std::rethrow_exception(failure_);
   }
 
-  template <class Body>
-  void remembering_failure_locked(Body body) {
-    try {
-      body();
-    } catch (...) {
-      if (!failure_) failure_ = std::current_exception();
-      throw;
+  /// Peers may be waiting on either side. A side whose own lanes failed has told them already.
+  void fail_locked(const std::exception_ptr& failure, const Side* told) {
+    if (failure_) return;
+    failure_ = failure;
+    roster_.abort();
+    for (const Side* side : {&host_, &device_}) {
+      if (side != told && side->executor) side->executor->abort();
     }
   }
 

@@ -15,13 +15,16 @@ class Executor {
   /// Runs the call (CPU) or queues it on the stream (GPU). One thread at a time.
   virtual void run(const Call& call, CudaStream stream, Timeout timeout) = 0;
 
+  /// Makes `stream` wait for the calls queued so far. One thread at a time.
+  virtual void follow(CudaStream stream) = 0;
+
   /// Blocks until the queued calls have ended. One thread at a time.
   virtual void synchronize() = 0;
 
   /// Throws if a call has failed. Any thread.
   virtual void check() = 0;
 
-  /// Makes waiting calls fail. Any thread.
+  /// Makes the waiting and later calls of every rank fail. Any thread.
   virtual void abort() = 0;
 };
 

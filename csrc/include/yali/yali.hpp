@@ -38,6 +38,12 @@ inline void allreduce(Comm& comm, const void* send, void* recv, std::size_t coun
 }
 
 namespace detail {
+inline bool overlap(const void* a, std::size_t a_bytes, const void* b, std::size_t b_bytes) {
+  const auto first = reinterpret_cast<std::uintptr_t>(a);
+  const auto second = reinterpret_cast<std::uintptr_t>(b);
+  return std::max(first, second) < std::min(first + a_bytes, second + b_bytes);
+}
+
 inline void check_root(const Comm& comm, std::int64_t root) {
   if (root < 0 || root >= comm.size()) {
     throw InvalidArgument(join("root ", root, " is not one of the group's ", comm.size(), " ranks"));
@@ -80,21 +86,19 @@ inline void allgather(Comm& comm, const void* send, std::span<const Destination>
         reinterpret_cast<std::uintptr_t>(destination.data) - reinterpret_cast<std::uintptr_t>(base);
     parts.push_back({destination.count != 0 ? offset : 0, destination.count * detail::facts(type).bytes});
   }
+  for (const Destination& destination : destinations) {
+    const std::size_t width = detail::facts(type).bytes;
+    const Destination& own = destinations[comm.rank()];
+    if (detail::overlap(send, own.count * width, destination.data, destination.count * width) &&
+        (&destination != &own || send != own.data)) {
+      throw InvalidArgument("allgather's send buffer overlaps a destination without being this rank's own");
+    }
+  }
   const detail::Call call{
       {.count = total, .collective = detail::Collective::kAllgather, .type = type, .digest = detail::digest(parts)},
       {static_cast<const std::byte*>(send), base},
       parts};
   detail::run(comm, call, options);
-}
-
-/// `recv` takes `count` elements from each rank, in rank order. `send` may be this rank's part of it.
-inline void allgather(Comm& comm, const void* send, void* recv, std::size_t count, DataType type,
-                      const CallOptions& options = {}) {
-  std::vector<Destination> destinations(comm.size());
-  for (std::size_t rank = 0; rank < destinations.size(); ++rank) {
-    destinations[rank] = {static_cast<std::byte*>(recv) + rank * count * detail::facts(type).bytes, count};
-  }
-  allgather(comm, send, destinations, type, options);
 }
 
 inline void barrier(Comm& comm, const CallOptions& options = {}) { detail::run(comm, {}, options); }

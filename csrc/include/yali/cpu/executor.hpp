@@ -33,9 +33,16 @@ class HostExecutor final : public Executor {
 #endif
   }
 
+  void follow(CudaStream /*stream*/) override {}
   void synchronize() override {}
   void check() override { raise_if_failed(mailbox_, rank_); }
-  void abort() override { request_abort(mailbox_); }
+
+  void abort() override {
+    request_abort(mailbox_);
+    for (const HostMapping& workspace : mappings_) {
+      Memory::release(reinterpret_cast<Header*>(workspace.get())->notice, notice_of(Cause::kAbort, rank_));
+    }
+  }
 
  private:
   static HostMapping map_peer(const Roster& roster, int peer, const SharedMemory::Handle& handle, std::size_t bytes) {

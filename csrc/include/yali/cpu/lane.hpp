@@ -59,7 +59,7 @@ class Lane {
   template <Wire kWire>
   void reduce(Boxes<kWire> boxes, const std::byte* own, std::byte* to, std::size_t bytes, bool shared,
               const std::type_identity_t<Boxes<kWire>>* onward) {
-    std::array<const std::byte*, kMaxHostRanks> sources;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+    std::array<const std::byte*, kMaxHostRanks> sources;
     sources[link.rank()] = own;
     each_peer([&](int peer) { sources[peer] = receive(boxes, peer, shared, bytes); });
     if (!ok_) return;

@@ -79,7 +79,7 @@ class Reducer {
 
   struct alignas(kLine) Level {
     std::byte bytes[kScratchBytes];
-    operator std::byte*() { return bytes; }  // NOLINT(google-explicit-constructor)
+    operator std::byte*() { return bytes; }
   };
   using Scratch = Level[kLevels];
 

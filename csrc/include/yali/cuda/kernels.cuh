@@ -9,10 +9,14 @@
 
 namespace yali::detail::cuda {
 
+struct Workspaces {
+  std::byte* at[2 * kMaxDeviceRanks];  // see Link::workspaces
+};
+
 /// Passed by value, so that a captured graph owns its copy.
 struct Launch {
   Task task;
-  std::byte* workspaces[2 * kMaxDeviceRanks];
+  Workspaces workspaces;
   Seat seats[kMaxDeviceRanks];  // one, unless several ranks of this process share the GPU
   Range parts[kMaxDeviceRanks];
 };
@@ -29,7 +33,7 @@ inline __device__ __noinline__ void poison(Link link, const Range* parts) {
 
 template <class Lane, class Body>
 __device__ __forceinline__ void run_lane(const Launch& launch, Body collective) {
-  Lane lane(Link{&launch.task, &launch.seats[blockIdx.y], launch.workspaces, blockIdx.x});
+  Lane lane(Link{&launch.task, &launch.seats[blockIdx.y], launch.workspaces.at, blockIdx.x});
   await_previous_kernel();
   if (!take_turn(lane, [&] { collective(lane); })) poison(lane.link, launch.parts);
 }
@@ -46,11 +50,11 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
   run_lane<Lane>(launch, [&](Lane& lane) { exchange<typename Lane::Schedule>(lane, launch.parts); });
 }
 
-/// Writes a word into each workspace by the same instruction as a signal.
-template <int kRanks = kMaxDeviceRanks>
-__global__ void proof_kernel(const __grid_constant__ Launch launch, std::uint64_t proof) {
-  if (threadIdx.x >= launch.task.layout.ranks) return;
-  Memory::release(reinterpret_cast<Header*>(launch.workspaces[threadIdx.x])->proof[launch.seats[0].rank], proof);
+/// Thread r writes a word into rank r's workspace, by the same instruction as a signal.
+/// It is a template only so that a header may define it.
+template <class = void>
+__global__ void mark_kernel(const __grid_constant__ Workspaces workspaces, std::size_t offset, std::uint64_t value) {
+  Memory::release(*reinterpret_cast<std::uint64_t*>(workspaces.at[threadIdx.x] + offset), value);
 }
 
 using Kernel = void (*)(Launch);

@@ -18,7 +18,7 @@ struct LoadedKernels {
 inline LoadedKernels load_kernels() {
   constexpr const char* kAction = "load Yali's kernels (were they built for this GPU's architecture?)";
   cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, proof_kernel<>), kAction);
+  check(cudaFuncGetAttributes(&attributes, mark_kernel<>), kAction);
   int fewest = std::numeric_limits<int>::max();
   for (const Wire wire : {Wire::kFlash, Wire::kStream}) {
     for (const Kernel kernel : kernels(wire).all()) {

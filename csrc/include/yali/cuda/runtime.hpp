@@ -16,22 +16,37 @@ inline void check(cudaError_t result, std::string_view action) {
   throw Error(join("cannot ", action, ": ", cudaGetErrorString(result)));
 }
 
-/// Makes a GPU the thread's current one for a scope.
+/// Asks the driver, which the runtime can reach without the program linking to it.
+inline bool thread_has_context() {
+  using GetCurrent = int (*)(void**);
+  static const auto get_current = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", &function, 12000, cudaEnableDefault), "reach the driver");
+    return reinterpret_cast<GetCurrent>(function);
+  }();
+  void* context = nullptr;
+  return get_current(&context) == 0 && context != nullptr;
+}
+
+/// Makes a GPU the thread's current one for a scope. A thread that had used no GPU stays on it:
+/// going back to the default would create a context on GPU 0.
 class OnDevice {
  public:
-  explicit OnDevice(int device) : device_(device), previous_(device) {
-    cudaGetDevice(&previous_);
-    if (previous_ != device_) check(cudaSetDevice(device_), "select the GPU");
+  explicit OnDevice(int device) {
+    int previous = device;
+    check(cudaGetDevice(&previous), "select the GPU");
+    const bool had_context = thread_has_context();
+    if (previous != device || !had_context) check(cudaSetDevice(device), "select the GPU");
+    if (previous != device && had_context) restore_ = previous;
   }
   OnDevice(const OnDevice&) = delete;
   OnDevice& operator=(const OnDevice&) = delete;
   ~OnDevice() {
-    if (previous_ != device_) cudaSetDevice(previous_);
+    if (restore_ >= 0) cudaSetDevice(restore_);
   }
 
  private:
-  int device_;
-  int previous_;
+  int restore_ = -1;
 };
 
 /// Allows this thread to allocate and synchronise while a graph is being captured.

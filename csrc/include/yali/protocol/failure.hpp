@@ -21,7 +21,7 @@ YALI_SHARED void announce(const Link& link, const Report& report) {
   Mailbox& mailbox = *link.seat->mailbox;
   mailbox.report = report;
   Memory::release(mailbox.filled, 1);
-  const std::uint64_t notice = static_cast<std::uint64_t>(report.witness) << 8 | static_cast<int>(report.cause);
+  const std::uint64_t notice = notice_of(report.cause, report.witness);
   YALI_ROLLED
   for (int rank = 0; rank < link.ranks(); ++rank) Memory::release(link.header(rank).notice, notice);
 }

@@ -12,6 +12,11 @@ namespace yali::detail {
 
 enum class Cause : std::uint8_t { kNone, kTimeout, kMismatch, kOverlap, kAbort };
 
+/// What a rank that gives up leaves in every workspace's header.
+YALI_SHARED std::uint64_t notice_of(Cause cause, int witness) {
+  return static_cast<std::uint64_t>(witness) << 8 | static_cast<std::uint64_t>(cause);
+}
+
 struct Report {
   Cause cause;
   int witness;            // the rank that saw the cause first

@@ -1,0 +1,139 @@
+// One rank's GPU workspace and its mappings of the peers', set up through CUDA IPC.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "yali/bootstrap/roster.hpp"
+#include "yali/cuda/launch.cuh"
+#include "yali/memory/device_memory.hpp"
+
+namespace yali::detail::cuda {
+
+struct GpuFacts {
+  std::array<char, sizeof(cudaUUID_t)> uuid;  // ordinals differ between processes
+  std::uint32_t multiprocessors;
+  std::uint32_t resident_blocks;
+  std::uint32_t visible_gpus;
+  std::uint32_t ranks_on_machine;
+};
+
+/// Every rank computes this from the same facts, so all arrive at the same layout.
+inline GpuBudget budget_of(const std::vector<GpuFacts>& ranks) {
+  std::multiset<decltype(GpuFacts::uuid)> uuids;
+  for (const GpuFacts& rank : ranks) uuids.insert(rank.uuid);
+  const std::size_t distinct = std::set(uuids.begin(), uuids.end()).size();
+  GpuBudget budget{ranks[0].multiprocessors, ranks[0].resident_blocks, 1, distinct < ranks.size()};
+  for (const GpuFacts& rank : ranks) {
+    budget.multiprocessors = std::min(budget.multiprocessors, rank.multiprocessors);
+    budget.resident_blocks = std::min(budget.resident_blocks, rank.resident_blocks);
+    // Ranks outside the group do not say where they are: take them to be spread over the known GPUs.
+    const std::size_t spread = divide_up(rank.ranks_on_machine, std::max<std::size_t>(rank.visible_gpus, distinct));
+    budget.tenants = std::max<std::uint32_t>(budget.tenants, std::max(spread, uuids.count(rank.uuid)));
+  }
+  return budget;
+}
+
+class Connection {
+ public:
+  Connection(Roster& roster, int device, int ranks_on_machine, Timeout timeout)
+      : device_(device), rank_(roster.rank()) {
+    const BesideCapture beside_capture;
+    std::optional<OnDevice> on_device;
+    const std::vector<GpuFacts> gpus = roster.agree("GPU", timeout, [&] {
+      on_device.emplace(device);
+      stream_ = make_stream();
+      loaded_ = load_kernels();
+      return describe_gpu(ranks_on_machine);
+    });
+    setting_ = device_setting(roster.size(), budget_of(gpus));
+
+    const auto handles = roster.agree("GPU workspace", timeout, [&] {
+      mailbox_ = allocate_mapped<Mailbox>();
+      workspace_ = allocate_zeroed(setting_.layout.bytes(), stream_.get());
+      return roster.size() > 1 ? export_memory(workspace_) : cudaIpcMemHandle_t{};
+    });
+    roster.all_succeed("GPU mapping", timeout, [&] {
+      for (int rank = 0; rank < roster.size(); ++rank) {
+        workspaces_.at[rank] =
+            rank == rank_ ? workspace_.get() : peers_.emplace_back(map_peer(handles[rank], rank)).get();
+      }
+      list_twice(workspaces_.at, roster.size());
+      mark_all(offsetof(Header, proof) + rank_ * sizeof(kProof), kProof);
+      check(cudaStreamSynchronize(stream_.get()), "write to the peers' GPU memory");
+    });
+    roster.all_succeed("GPU write test", timeout, [&] { read_proofs(); });
+  }
+
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
+
+  /// No peer is awaited: a call that has finished here has no write of theirs in flight, and the driver
+  /// keeps the memory until their mappings are closed.
+  ~Connection() {
+    try {
+      const OnDevice on_device(device_);
+      const BesideCapture beside_capture;
+      peers_.clear();
+      workspace_.reset();
+      mailbox_.reset();
+      stream_.reset();
+    } catch (const Error&) {  // the context is gone, and its memory with it
+    }
+  }
+
+  [[nodiscard]] const Setting& setting() const { return setting_; }
+  [[nodiscard]] const LoadedKernels& loaded() const { return loaded_; }
+  [[nodiscard]] const Workspaces& workspaces() const { return workspaces_; }
+  [[nodiscard]] Mailbox& mailbox() const { return *mailbox_; }
+
+  /// Writes a word into every rank's header, soon and beside any running call.
+  void mark_all(std::size_t offset, std::uint64_t value) const {
+    const OnDevice on_device(device_);
+    const cudaLaunchConfig_t config{dim3(1), dim3(setting_.layout.ranks), 0, stream_.get(), nullptr, 0};
+    check(cudaLaunchKernelEx(&config, mark_kernel<>, workspaces_, offset, value), "write to the peers' GPU memory");
+  }
+
+ private:
+  static constexpr std::uint64_t kProof = 0x79616c69;
+
+  [[nodiscard]] GpuFacts describe_gpu(int ranks_on_machine) const {
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, device_), "query the GPU");
+    int visible = 0;
+    check(cudaGetDeviceCount(&visible), "count the GPUs");
+    const auto multiprocessors = static_cast<std::uint32_t>(properties.multiProcessorCount);
+    return {std::bit_cast<decltype(GpuFacts::uuid)>(properties.uuid), multiprocessors,
+            multiprocessors * loaded_.blocks_per_multiprocessor, static_cast<std::uint32_t>(visible),
+            static_cast<std::uint32_t>(ranks_on_machine)};
+  }
+
+  /// Some systems report peer access and then drop the writes.
+  void read_proofs() const {
+    Header header{};
+    check(cudaMemcpyAsync(&header, workspace_.get(), sizeof(header), cudaMemcpyDeviceToHost, stream_.get()),
+          "read GPU memory");
+    check(cudaStreamSynchronize(stream_.get()), "read GPU memory");
+    for (std::uint32_t rank = 0; rank < setting_.layout.ranks; ++rank) {
+      if (header.proof[rank] != kProof) {
+        throw SetupError(join("cannot share GPU memory with rank ", rank,
+                              ": its test write never arrived. Check the machine's IOMMU and PCIe ACS settings"));
+      }
+    }
+  }
+
+  int device_;
+  int rank_;
+  Setting setting_{};
+  LoadedKernels loaded_{};
+  Workspaces workspaces_{};
+  PrivateStream stream_;
+  MappedHost<Mailbox> mailbox_;
+  DeviceMemory workspace_;
+  std::vector<PeerMapping> peers_;
+};
+
+}  // namespace yali::detail::cuda

@@ -1,0 +1,18 @@
+"""Running whole programs, as a user would."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def python(*arguments, succeeds=True, **options):
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=240, check=False, **options)
+    assert (result.returncode == 0) == succeeds, result.stdout + result.stderr
+    return result
+
+
+def torchrun(ranks, *arguments, **options):
+    return python("-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}", *arguments, **options)

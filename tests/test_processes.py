@@ -1,0 +1,89 @@
+"""What shows only in a process of its own: registration, a damaged install, namespaces and exit."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from programs import ROOT, python, torchrun
+
+ONE_RANK = """
+import sys, torch, torch.distributed as dist
+assert "yali_torch" not in sys.modules
+print("torch imported")
+dist.init_process_group("yali", store=dist.HashStore(), rank=0, world_size=1)
+"""
+
+
+@pytest.fixture
+def installed(tmp_path):
+    """A copy of the package that a program run in its parent folder finds first."""
+    return shutil.copytree(ROOT / "yali_torch", tmp_path / "yali_torch")
+
+
+def change_record(package, **changes):
+    record = package / "_build.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | changes))
+
+
+DAMAGES = {
+    "other torch": (lambda package: change_record(package, torch="2.9.1+cu128"), "built for PyTorch 2.9.1+cu128"),
+    "bad library": (lambda package: [file.write_text("") for file in package.glob("*.so")], "does not load"),
+    "no record": (lambda package: (package / "_build.json").unlink(), "is not built"),
+}
+
+
+@pytest.mark.parametrize("name", DAMAGES)
+def test_a_damaged_install_spares_import_torch_and_says_how_to_rebuild(installed, name):
+    damage, message = DAMAGES[name]
+    damage(installed)
+    result = python("-c", ONE_RANK, cwd=installed.parent, succeeds=False)
+    assert result.stdout == "torch imported\n"
+    for part in ("ImportError", message, f"is PyTorch {torch.__version__}", "pip install --no-build-isolation"):
+        assert part in result.stderr
+
+
+@pytest.mark.gpu
+def test_a_build_without_kernels_says_how_to_get_them(installed):
+    change_record(installed, why_no_cuda="nvcc was not found")
+    program = ONE_RANK + "dist.all_reduce(torch.ones(1)); print('cpu works'); dist.all_reduce(torch.ones(1).cuda())"
+    result = python("-c", program, cwd=installed.parent, succeeds=False)
+    assert "cpu works" in result.stdout
+    assert "no CUDA kernels, because nvcc was not found" in result.stderr and "pip install" in result.stderr
+
+
+def test_importing_the_package_registers_it_when_autoload_is_off():
+    program = "import yali_torch, torch.distributed as dist; assert 'yali' in dist.Backend.backend_list"
+    python("-c", program, env={**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
+
+
+def test_ranks_that_cannot_share_memory_are_told_so(tmp_path):
+    isolate = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    if shutil.which("unshare") is None or subprocess.call([*isolate, "true"], stderr=subprocess.DEVNULL) != 0:
+        pytest.skip("cannot create a PID namespace")
+    program = f"""
+import sys, datetime, torch, torch.distributed as dist
+dist.init_process_group("yali", "file://{tmp_path}/store", datetime.timedelta(seconds=60), 2, int(sys.argv[1]))
+dist.all_reduce(torch.ones(1))
+"""
+    commands = [[*prefix, sys.executable, "-c", program, str(rank)] for rank, prefix in enumerate([[], isolate])]
+    for process in [subprocess.Popen(command, stderr=subprocess.PIPE, text=True) for command in commands]:
+        _, errors = process.communicate(timeout=120)
+        assert "DistBackendError" in errors and "cannot share memory with rank 1" in errors
+
+
+def test_a_program_that_never_destroys_its_group_exits_cleanly(device, tmp_path):
+    script = tmp_path / "forgetful.py"
+    script.write_text(f"""
+import torch, torch.distributed as dist
+dist.init_process_group("yali")
+if "{device}" == "cuda":
+    torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
+dist.all_reduce(torch.ones(10, device="{device}"))
+for _ in range(20):
+    dist.all_reduce(torch.ones(1_000_000, device="{device}"), async_op=True).get_future().then(lambda done: None)
+""")
+    assert "yali" not in torchrun(2, script).stderr

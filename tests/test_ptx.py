@@ -1,0 +1,51 @@
+"""What the kernels must do between GPUs, which running them on one GPU cannot show."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+from programs import ROOT
+
+pytestmark = pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
+
+ORDERED = r"^\s*(?:@\S+ )?((?:atom|red|fence|membar)\.\S+|(?:ld|st)\S*\.(?:volatile|relaxed|acquire|release)\S*)"
+
+
+@pytest.fixture(scope="module")
+def ptx(tmp_path_factory):
+    output = tmp_path_factory.mktemp("ptx") / "kernels.ptx"
+    flags = ["-std=c++20", "-O3", "-arch=sm_90", "--use_fast_math", f"-I{ROOT}/csrc/include"]
+    subprocess.run(["nvcc", *flags, "-ptx", ROOT / "csrc/torch/kernels.cu", "-o", output], check=True, timeout=600)
+    return output.read_text()
+
+
+def kernels(ptx, name):
+    return [body for entry, body in re.findall(r"\.entry (\w+)\((.*?)\n}\n", ptx, re.DOTALL) if name in entry]
+
+
+def test_every_ordered_access_has_system_scope(ptx):
+    instructions = set(re.findall(ORDERED, ptx, re.MULTILINE))
+    assert instructions
+    assert {instruction for instruction in instructions if ".sys" not in instruction} == set()
+
+
+def test_flash_sends_and_polls_whole_flagged_words(ptx):
+    bodies = kernels(ptx, "FlashLane")
+    assert len(bodies) == 5
+    assert all("st.relaxed.sys.global.v2.u64" in body and "ld.relaxed.sys.global.v2.u64" in body for body in bodies)
+
+
+def test_stream_signals_with_release_and_waits_with_acquire(ptx):
+    bodies = kernels(ptx, "StreamLane")
+    assert len(bodies) == 5
+    assert all("st.release.sys" in body and "ld.acquire.sys" in body for body in bodies)
+
+
+def test_no_kernel_traps_or_reads_through_the_incoherent_cache(ptx):
+    assert not re.search(r"\btrap\b|ld\.global\S*\.nc\b", ptx)
+
+
+def test_fast_math_neither_fuses_nor_flushes(ptx):
+    assert "add.rn.f32" in ptx
+    assert not re.search(r"\bfma\.|\.ftz|\.approx|\b(?:add|mul)\.f(?:32|64)", ptx)
