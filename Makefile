@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PREPARE := $(PYTHON) tools/prepare.py
+CXX_FILES = $(shell find csrc tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: run test test-cpp test-python bench lint format clean
+.NOTPARALLEL:
+
+run:
+	@$(PREPARE)
+	$(BIN)/python tools/run_example.py $(ARGS)
+
+test: test-cpp test-python
+
+test-cpp:
+	@$(PREPARE) cmake
+	cmake -S . -B build/cpp -G Ninja -DYALI_TESTS=ON
+	cmake --build build/cpp
+	ctest --test-dir build/cpp --output-on-failure
+
+test-python:
+	@$(PREPARE) pytest matplotlib tqdm
+	$(BIN)/python -m pytest $(ARGS)
+
+bench:
+	@$(PREPARE) matplotlib tqdm
+	$(BIN)/python benchmarks/allreduce.py $(ARGS)
+
+lint:
+	@$(PREPARE) ruff mypy matplotlib tqdm-stubs
+	$(BIN)/python -m ruff check
+	$(BIN)/python -m ruff format --check
+	$(BIN)/python -m mypy
+	clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/python tools/tidy.py
+
+format:
+	@$(PREPARE) ruff
+	$(BIN)/python -m ruff format
+	clang-format -i $(CXX_FILES)
+
+clean:
+	rm -rf build yali_torch/*.so yali_torch/_build.json *.egg-info

@@ -1,0 +1,197 @@
+"""What each rank of the benchmark does."""
+
+import ctypes
+import itertools
+import json
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+import yali_torch
+
+BATCH_SECONDS = 0.01
+MOST_CALLS_PER_BATCH = 200
+FIRST_NCCL_TO_SHARE_A_GPU = 23000
+TIMEOUT = timedelta(minutes=2)
+
+
+@dataclass
+class Job:
+    device: str
+    ranks: int
+    dtypes: list[str]
+    sizes: list[int]
+    batches: int
+    folder: Path
+
+    @property
+    def results(self) -> Path:
+        return self.folder / "results.json"
+
+
+def slowest(seconds: float) -> float:
+    value = torch.tensor(seconds, dtype=torch.float64)
+    dist.all_reduce(value, dist.ReduceOp.MAX)
+    return float(value)
+
+
+class Case:
+    """One library on one tensor. Its values are small integers, whose sum is exact in every type and order."""
+
+    def __init__(self, group: Any, tensor: torch.Tensor) -> None:
+        self.group = group
+        self.tensor = tensor
+        shape = (dist.get_world_size(), 4099)
+        self.patterns = torch.randint(-4, 5, shape, generator=torch.Generator().manual_seed(0)).to(tensor)
+
+    def tiled(self, pattern: torch.Tensor) -> torch.Tensor:
+        return pattern.repeat(len(self.tensor) // len(pattern) + 1)[: len(self.tensor)]
+
+    def refill(self) -> None:
+        self.tensor.copy_(self.tiled(self.patterns[dist.get_rank()]))
+
+    def eager(self, calls: int) -> Callable[[], None]:
+        def run() -> None:
+            for _ in range(calls):
+                dist.all_reduce(self.tensor, group=self.group)
+
+        return run
+
+    def graph(self, calls: int) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        # torch.cuda.graph would also empty the allocator's cache for each capture.
+        stream = torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            graph.capture_begin(capture_error_mode="thread_local")
+            self.eager(calls)()
+            graph.capture_end()
+        return graph.replay
+
+    def check(self, one_call: Callable[[], None], name: str) -> None:
+        self.refill()
+        one_call()
+        if not torch.equal(self.tensor, self.tiled(self.patterns.sum(0))):
+            raise RuntimeError(f"{name} gave a wrong sum of {len(self.tensor)} x {self.tensor.dtype}")
+
+    def seconds(self, one_call: Callable[[], None], batch: Callable[[], None]) -> float:
+        """The slowest rank's time for the batch. An untimed call before it lines the ranks up."""
+        self.refill()
+        if not self.tensor.is_cuda:
+            one_call()
+            start = time.perf_counter()
+            batch()
+            return slowest(time.perf_counter() - start)
+        torch.cuda.synchronize()
+        dist.barrier()
+        before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        one_call()
+        before.record()
+        batch()
+        after.record()
+        after.synchronize()
+        return slowest(before.elapsed_time(after) / 1e3)
+
+    def prepare(self, mode: str, name: str) -> Callable[[], float]:
+        """Checks the result, and returns a function that times one batch in microseconds per call."""
+        make = self.graph if mode == "graph" else self.eager
+        one_call = make(1)
+        self.check(one_call, name)
+        calls = max(1, min(MOST_CALLS_PER_BATCH, int(BATCH_SECONDS / self.seconds(one_call, one_call))))
+        batch = make(calls)
+        # A whole replay in front keeps the GPU busy while the timed one is being launched.
+        lead_in = batch if mode == "graph" else one_call
+        return lambda: self.seconds(lead_in, batch) / calls * 1e6
+
+
+def nccl_version() -> int:
+    """Of the library that is loaded, which need not be the one PyTorch was built with."""
+    version = ctypes.c_int()
+    ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(version))
+    return version.value
+
+
+def make_peer(job: Job) -> tuple[Any, str]:
+    """The peer's group, or None, and its name or why there is none."""
+    if job.device == "cpu":
+        return dist.new_group(backend="gloo", timeout=TIMEOUT), "Gloo"
+    version = nccl_version()
+    name = f"NCCL {version // 10000}.{version // 100 % 100}.{version % 100}"
+    if job.ranks > torch.cuda.device_count() and version < FIRST_NCCL_TO_SHARE_A_GPU:
+        return None, f"no peer ({name} refuses ranks that share a GPU: pass 2.30 or later with --nccl)"
+    return dist.new_group(backend="nccl", timeout=TIMEOUT), name
+
+
+def first_call_bytes(group: Any, device: torch.device) -> int:
+    """The memory that this rank's first call takes."""
+    tensor = torch.ones(1, device=device)
+
+    def in_use() -> int:
+        if device.type == "cpu":
+            spans = re.findall(r"^(\w+)-(\w+) .*memfd:yali", Path("/proc/self/maps").read_text("utf-8"), re.MULTILINE)
+            return sum(int(end, 16) - int(start, 16) for start, end in spans) // dist.get_world_size()
+        torch.cuda.synchronize()
+        dist.barrier()
+        free, _ = torch.cuda.mem_get_info()
+        dist.barrier()
+        return -free // len(range(device.index, dist.get_world_size(), torch.cuda.device_count()))
+
+    before = in_use()
+    dist.all_reduce(tensor, group=group)
+    return in_use() - before
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text("utf-8"))
+    return model[1] if model else platform.machine()
+
+
+def figures(microseconds: list[float], size: int, ranks: int) -> dict[str, float]:
+    """The columns of nccl-tests."""
+    median = statistics.median(microseconds)
+    algbw = size / median / 1e3
+    values = {"us": median, "algbw_gbs": algbw, "busbw_gbs": algbw * 2 * (ranks - 1) / ranks}
+    return {name: float(f"{value:.4g}") for name, value in values.items()}
+
+
+def measure_on_rank(rank: int, job: Job) -> None:
+    device = torch.device("cuda", rank % torch.cuda.device_count()) if job.device == "cuda" else torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    # The benchmark's own bookkeeping runs on a group that is not timed.
+    dist.init_process_group("gloo", f"file://{job.folder}/store", TIMEOUT, job.ranks, rank)
+    peer, peer_name = make_peer(job)
+    groups = {"yali": dist.new_group(backend="yali", timeout=TIMEOUT), **({"peer": peer} if peer else {})}
+    workspace = first_call_bytes(groups["yali"], device)
+
+    rows = []
+    modes = ["eager", "graph"] if device.type == "cuda" else ["eager"]
+    cases = list(itertools.product(modes, job.dtypes, job.sizes))
+    for mode, dtype_name, size in tqdm(cases, f"{job.ranks} ranks", leave=False, disable=True if rank else None):
+        dtype = getattr(torch, dtype_name)
+        tensor = torch.empty(size // dtype.itemsize, dtype=dtype, device=device)
+        timers = {name: Case(group, tensor).prepare(mode, name) for name, group in groups.items()}
+        # The libraries take turns, so that a slow spell of the machine hits both.
+        batches = [{name: timer() for name, timer in timers.items()} for _ in range(job.batches)]
+        row: dict[str, Any] = {"mode": mode, "dtype": dtype_name, "bytes": size}
+        row |= {name: figures([batch[name] for batch in batches], size, job.ranks) for name in groups}
+        rows.append(row | ({"ratio": round(row["peer"]["us"] / row["yali"]["us"], 3)} if peer else {}))
+        del timers  # NCCL cannot be destroyed while a graph of its calls lives
+
+    if rank == 0:
+        run = {"device": job.device, "ranks": job.ranks, "hardware": hardware(device), "peer": peer_name}
+        run |= {"torch": torch.__version__, "yali": yali_torch.__version__, "first_call_bytes": workspace, "rows": rows}
+        job.results.write_text(json.dumps(run), encoding="utf-8")
+    dist.destroy_process_group()
