@@ -120,7 +120,16 @@ TYPED_TEST(Protocol, AMismatchFailsEveryRankWhateverTheAlgorithms) {
       const bool succeeded = team.run<TypeParam>(rank == 1 ? odd : usual, rank, lane);
       EXPECT_FALSE(lane == 0 && succeeded);
     });
-    for (int rank = 0; rank < 3; ++rank) EXPECT_THROW(raise_if_failed(team.mailboxes[rank], rank), MismatchError);
+    for (int rank = 0; rank < 3; ++rank) {
+      try {
+        raise_if_failed(team.mailboxes[rank], rank);
+        ADD_FAILURE() << "rank " << rank << " has no report";
+      } catch (const MismatchError& error) {
+        const std::string message = error.what();
+        EXPECT_NE(message.find("rank 1 called " + describe(odd.task.fingerprint)), std::string::npos) << message;
+        EXPECT_NE(message.find(" called " + describe(usual.task.fingerprint)), std::string::npos) << message;
+      }
+    }
   }
 }
 

@@ -40,7 +40,7 @@ class HostExecutor final : public Executor {
   void abort() override {
     request_abort(mailbox_);
     for (const HostMapping& workspace : mappings_) {
-      Memory::release(reinterpret_cast<Header*>(workspace.get())->notice, notice_of(Cause::kAbort, rank_));
+      Memory::release(reinterpret_cast<Header*>(workspace.get())->notice, abort_notice(rank_));
     }
   }
 

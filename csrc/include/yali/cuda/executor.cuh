@@ -46,7 +46,7 @@ class DeviceExecutor final : public Executor {
   void abort() override {
     request_abort(connection_->mailbox());
     try {
-      connection_->mark_all(offsetof(Header, notice), notice_of(Cause::kAbort, rank_));
+      connection_->mark_all(offsetof(Header, notice), abort_notice(rank_));
     } catch (const Error&) {  // with a broken context the peers learn of it at their timeout
     }
   }

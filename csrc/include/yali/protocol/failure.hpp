@@ -15,58 +15,70 @@ struct Suspicion {
   bool overlapped = false;
 };
 
+/// `theirs` is the greeting of the other rank, if this lane is the witness of a mismatch.
 template <class Memory>
-YALI_SHARED void announce(const Link& link, const Report& report) {
-  if (Memory::set_lowest_bit(link.header(link.rank()).reported) != 0) return;
-  Mailbox& mailbox = *link.seat->mailbox;
-  mailbox.report = report;
-  Memory::release(mailbox.filled, 1);
-  const std::uint64_t notice = notice_of(report.cause, report.witness);
+YALI_SHARED void announce(const Link& link, Notice notice, std::uint64_t missing, const Greeting& theirs) {
+  Header& header = link.header(link.rank());
+  if (Memory::set_lowest_bit(header.reported) != 0) return;
+  Report& report = link.seat->mailbox->report;
+  report.notice = notice;
+  report.missing = missing;
+  report.timeout_ns = link.task->timeout_ns;
+  report.mine = link.task->fingerprint;
+  if (notice.cause == Cause::kMismatch) {
+    // A lane that has no counterpart on the other rank can learn the two calls only from the witness.
+    const auto mine = bits_as<Greeting>(link.task->fingerprint);
+    std::uint64_t* words = link.header(notice.witness).mismatch;
+    if (notice.witness == link.rank()) {
+      Memory::store(words[0], mine.words[0]);
+      Memory::store(words[1], mine.words[1]);
+      Memory::store(words[2], theirs.words[0]);
+      Memory::store(words[3], theirs.words[1]);
+    }
+    report.mismatch[0] = bits_as<Fingerprint>(Greeting{{Memory::load(words[0]), Memory::load(words[1])}});
+    report.mismatch[1] = bits_as<Fingerprint>(Greeting{{Memory::load(words[2]), Memory::load(words[3])}});
+  }
+  Memory::release(link.seat->mailbox->filled, 1);
   YALI_ROLLED
-  for (int rank = 0; rank < link.ranks(); ++rank) Memory::release(link.header(rank).notice, notice);
+  for (int rank = 0; rank < link.ranks(); ++rank) Memory::release(link.header(rank).notice, notice.word());
 }
 
 /// Decides whether the call can still succeed. If not, it announces why and returns true.
 template <class Memory>
 YALI_SHARED bool gives_up(const Link& link, const Suspicion& suspicion) {
-  const Task& task = *link.task;
-  Report report{};
-  report.witness = link.rank();
-  report.timeout_ns = task.timeout_ns;
-  report.mine = task.fingerprint;
-
-  // Read first: whatever greeting led to the notice is then visible below.
-  const std::uint64_t notice = Memory::acquire(link.header(link.rank()).notice);
+  const std::uint64_t received = Memory::acquire(link.header(link.rank()).notice);
+  Notice notice{Cause::kNone, static_cast<std::uint8_t>(link.rank()), 0};
+  std::uint64_t missing = 0;
+  Greeting theirs{};
   YALI_ROLLED
   for (int peer = link.ranks() - 1; peer >= 0; --peer) {
     Greeting greeting{};
     if (peer == link.rank()) continue;
     if (!peek_greeting<Memory>(link, peer, greeting)) {
-      report.missing |= rank_bit(peer);
-    } else if (!greeting.matches(task.fingerprint)) {
-      report.cause = Cause::kMismatch;
-      report.peer = peer;
-      report.theirs = bits_as<Fingerprint>(greeting);
+      missing |= rank_bit(peer);
+    } else if (!greeting.matches(link.task->fingerprint)) {
+      notice.cause = Cause::kMismatch;
+      notice.other = static_cast<std::uint8_t>(peer);
+      theirs = greeting;
     }
   }
   // A rank that never came is to blame, rather than one that cannot relay without it.
-  if (report.missing == 0 || suspicion.awaited == 0) report.missing = suspicion.awaited;
+  if (missing == 0 || suspicion.awaited == 0) missing = suspicion.awaited;
 
   if (suspicion.overlapped) {
-    report.cause = Cause::kOverlap;
-  } else if (report.cause == Cause::kMismatch) {
-    // The most telling cause, whatever else happened.
-  } else if (Memory::acquire(link.seat->mailbox->abort) != 0) {
-    report.cause = Cause::kAbort;
-  } else if (suspicion.expired) {
-    report.cause = Cause::kTimeout;
-  } else if (notice != 0) {
-    report.cause = static_cast<Cause>(notice & 0xff);
-    report.witness = static_cast<int>(notice >> 8);
-  } else {
-    return false;
+    notice.cause = Cause::kOverlap;
+  } else if (notice.cause != Cause::kMismatch) {  // which is the most telling cause, whatever else happened
+    if (Memory::acquire(link.seat->mailbox->abort) != 0) {
+      notice.cause = Cause::kAbort;
+    } else if (suspicion.expired) {
+      notice.cause = Cause::kTimeout;
+    } else if (received != 0) {
+      notice = Notice::from(received);
+    } else {
+      return false;
+    }
   }
-  announce<Memory>(link, report);
+  announce<Memory>(link, notice, missing, theirs);
   return true;
 }
 

@@ -29,6 +29,7 @@ inline constexpr std::uint32_t kPacketData = 8;
 struct alignas(kLine) Header {
   std::uint64_t notice;                  // not zero once any rank has given up; see failure.hpp
   std::uint64_t reported;                // taken by the one lane that writes this rank's report
+  std::uint64_t mismatch[4];             // the two fingerprints that this rank found to differ, for its peers to quote
   std::uint64_t proof[kMaxDeviceRanks];  // written by each peer at set-up, to test the path
 };
 

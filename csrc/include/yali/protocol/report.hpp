@@ -12,19 +12,30 @@ namespace yali::detail {
 
 enum class Cause : std::uint8_t { kNone, kTimeout, kMismatch, kOverlap, kAbort };
 
-/// What a rank that gives up leaves in every workspace's header.
-YALI_SHARED std::uint64_t notice_of(Cause cause, int witness) {
-  return static_cast<std::uint64_t>(witness) << 8 | static_cast<std::uint64_t>(cause);
-}
+/// What a rank that gives up leaves in every workspace's header, as one word.
+struct Notice {
+  Cause cause;
+  std::uint8_t witness;  // the rank that saw the cause first
+  std::uint8_t other;    // under kMismatch, the rank whose call differed from the witness's
+
+  [[nodiscard]] YALI_SHARED std::uint64_t word() const {
+    return std::uint64_t{other} << 16 | std::uint64_t{witness} << 8 | static_cast<std::uint64_t>(cause);
+  }
+
+  static YALI_SHARED Notice from(std::uint64_t word) {
+    return {static_cast<Cause>(word & 0xff), static_cast<std::uint8_t>(word >> 8),
+            static_cast<std::uint8_t>(word >> 16)};
+  }
+};
+
+inline std::uint64_t abort_notice(int rank) { return Notice{Cause::kAbort, static_cast<std::uint8_t>(rank), 0}.word(); }
 
 struct Report {
-  Cause cause;
-  int witness;            // the rank that saw the cause first
-  int peer;               // kMismatch seen here: the rank that called `theirs`
+  Notice notice;
   std::uint64_t missing;  // a bit for each rank that this lane still awaited
   std::uint64_t timeout_ns;
   Fingerprint mine;
-  Fingerprint theirs;
+  Fingerprint mismatch[2];  // the witness's call and the other's
 };
 
 /// Shared between a rank's lanes and its host thread. For a GPU it lies in mapped host memory.
@@ -45,32 +56,31 @@ inline std::string name_ranks(std::uint64_t ranks) {
 
 [[noreturn]] inline void raise(const Report& report, int rank) {
   const std::string call = describe(report.mine);
-  const bool seen_here = report.witness == rank;
+  const int witness = report.notice.witness;
   const std::string failed = join(call, " failed on rank ", rank, ": ");
-  switch (report.cause) {
+  switch (report.notice.cause) {
     case Cause::kTimeout:
-      if (seen_here) {
+      if (witness == rank) {
         throw TimeoutError(join(failed, "timed out after ", static_cast<double>(report.timeout_ns) / 1e9,
                                 " s waiting for ", name_ranks(report.missing)));
       }
-      throw TimeoutError(join(failed, "rank ", report.witness, " timed out",
+      throw TimeoutError(join(failed, "rank ", witness, " timed out",
                               report.missing != 0 ? ", and this rank was waiting for " + name_ranks(report.missing)
                                                   : " before this rank made the call"));
-    case Cause::kMismatch:
-      if (seen_here) {
-        const std::string other = describe(report.theirs);
-        throw MismatchError(join("rank ", report.peer, " called ", other, ", rank ", rank, " called ", call,
-                                 other == call ? " with other counts for each rank" : ""));
-      }
-      throw MismatchError(join(failed, "rank ", report.witness, " found that the ranks made different calls"));
+    case Cause::kMismatch: {
+      const std::string seen = describe(report.mismatch[0]);
+      const std::string other = describe(report.mismatch[1]);
+      throw MismatchError(join("rank ", int{report.notice.other}, " called ", other, ", rank ", witness, " called ",
+                               seen, other == seen ? " with other counts for each rank" : ""));
+    }
     case Cause::kOverlap:
-      throw MismatchError(join(failed, "two calls of the group ran at once on rank ", report.witness,
+      throw MismatchError(join(failed, "two calls of the group ran at once on rank ", witness,
                                ". Order a CUDA graph's replay after the group's earlier calls, and before its next"));
     case Cause::kAbort:
     case Cause::kNone:
       break;
   }
-  throw AbortError(join(failed, "rank ", report.witness, " aborted the group"));
+  throw AbortError(join(failed, "rank ", witness, " aborted the group"));
 }
 
 inline void raise_if_failed(Mailbox& mailbox, int rank) {
