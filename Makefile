@@ -28,7 +28,7 @@ bench:
 	$(BIN)/python benchmarks/allreduce.py $(ARGS)
 
 lint:
-	@$(PREPARE) ruff mypy matplotlib tqdm-stubs
+	@$(PREPARE) ruff mypy matplotlib tqdm
 	$(BIN)/python -m ruff check
 	$(BIN)/python -m ruff format --check
 	$(BIN)/python -m mypy

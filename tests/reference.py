@@ -15,7 +15,7 @@ OPERATORS = {
 }
 
 # In bytes, one for each algorithm at every group size: Flash and Stream, in one hop and in two.
-SIZES = {"cpu": [48, 2_000, 700_000], "cuda": [2_000, 160_000, 1_000_000, 9_000_000]}
+SIZES = {"cpu": [48, 900, 1_700_000], "cuda": [2_000, 160_000, 1_000_000, 9_000_000]}
 
 
 def factor_of(rank):

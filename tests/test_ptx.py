@@ -24,8 +24,10 @@ def kernels(ptx, name):
     return [body for entry, body in re.findall(r"\.entry (\w+)\((.*?)\n}\n", ptx, re.DOTALL) if name in entry]
 
 
-def test_every_ordered_access_has_system_scope(ptx):
+def test_every_signal_has_system_scope(ptx):
     instructions = set(re.findall(ORDERED, ptx, re.MULTILINE))
+    # The one exception takes a lock among a rank's own blocks.
+    instructions.remove("atom.relaxed.gpu.global.or.b64")
     assert instructions
     assert {instruction for instruction in instructions if ".sys" not in instruction} == set()
 

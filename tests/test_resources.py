@@ -38,14 +38,18 @@ def _gpu_only(rank, size, device):
 
     dist.all_reduce(tensor := torch.ones(1, device=device))
     assert host_workspaces() == 0
-    at_first = free_memory("at first")
-    group = new_group()
-    dist.all_reduce(torch.ones(1), group=group)
-    assert free_memory("unused") == at_first
-    dist.all_reduce(tensor, group=group)
-    assert free_memory("used") < at_first
-    dist.destroy_process_group(group)
-    assert free_memory("destroyed") == at_first
+    free = [free_memory("at first")]
+    for cycle in range(4):
+        group = new_group()
+        dist.all_reduce(torch.ones(1), group=group)
+        assert free_memory(f"unused {cycle}") == free[-1]
+        dist.all_reduce(tensor, group=group)
+        in_use = free_memory(f"used {cycle}")
+        dist.destroy_process_group(group)
+        free.append(free_memory(f"destroyed {cycle}"))
+        assert free[-1] > in_use
+    # The driver keeps one 2 MiB page per process from the first cycle on.
+    assert len(set(free[1:])) == 1 and free[0] - free[1] <= size * 2**21
 
 
 @pytest.mark.gpu

@@ -20,6 +20,7 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 SOURCES = ["setup.py", "pyproject.toml", "csrc/**/*.*"]
+PROGRAMS = ["cmake", "ninja"]  # the system's will do
 # Debian's Python comes without ensurepip, but then usually with a pip that .venv can borrow.
 HAS_ENSUREPIP = importlib.util.find_spec("ensurepip") is not None
 
@@ -47,15 +48,17 @@ def create_venv() -> None:
         )
 
 
-def install_missing(modules: list[str]) -> None:
-    missing = output_of(
-        f"from importlib.util import find_spec; print(*(m for m in {modules} if not find_spec(m)))"
-    ).split()
-    setuptools = output_of(
-        "import importlib.metadata as m; print(*(d.version for d in m.distributions(name='setuptools')))"
-    )
-    if not setuptools or int(setuptools.split(".")[0]) < 77:
-        missing.append("setuptools>=77")
+def is_importable(module: str) -> bool:
+    return output_of(f"import importlib.util; print(importlib.util.find_spec({module!r}) is not None)") == "True"
+
+
+def install_missing(names: list[str]) -> None:
+    missing = [name for name in names if not (name in PROGRAMS and shutil.which(name)) and not is_importable(name)]
+    query = "from importlib.metadata import version; print(version('setuptools').split('.')[0])"
+    setuptools = int(output_of(query)) if is_importable("setuptools") else 0
+    # Editable installs came with version 64, and until 71 they needed the wheel package.
+    if setuptools < (64 if is_importable("wheel") else 71):
+        missing.append("setuptools>=71")
     if missing:
         pip_install(*missing)
 

@@ -41,7 +41,7 @@ struct LikeCpu : cpu::Habits {
 };
 
 struct LikeGpu : LikeCpu {
-  static constexpr bool kSharesInPlace = false;
+  static constexpr bool kReadsInPlace = false;
 };
 
 class Team {

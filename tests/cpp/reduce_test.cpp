@@ -21,8 +21,8 @@ std::vector<Bits> reduce(const std::vector<std::vector<Bits>>& inputs, DataType 
   sources.reserve(inputs.size());
   for (const auto& input : inputs) sources.push_back(reinterpret_cast<const std::byte*>(input.data()));
   std::vector<Bits> output(inputs[0].size());
-  Reducer(type, op, static_cast<int>(inputs.size()), factors, isa)(
-      sources.data(), output.size() * sizeof(Bits), reinterpret_cast<std::byte*>(output.data()), nullptr);
+  Reducer(type, op, static_cast<int>(inputs.size()), factors, isa)(sources.data(), output.size() * sizeof(Bits),
+                                                                   reinterpret_cast<std::byte*>(output.data()));
   return output;
 }
 

@@ -14,15 +14,18 @@ namespace yali::detail::cpu {
 /// How a lane behaves in the product. Tests substitute their own, to imitate a GPU and to add delays.
 struct Habits {
   using Memory = cpu::Memory;
-  /// Stream data meant for all peers is written once, into the sender's own box, and read from there.
-  /// That spares a copy per peer. A GPU pushes instead, since a remote read costs two link crossings.
-  static constexpr bool kSharesInPlace = true;
+  /// A GPU always pushes, since a remote read costs two link crossings. A CPU pays for each cache line
+  /// that changes owner, so with Stream it reads in place: what is meant for all peers is written once,
+  /// into the sender's own box, and a reduced slice is written over the contributions that it came from.
+  static constexpr bool kReadsInPlace = true;
 };
 
 template <class Habits = cpu::Habits>
 class Lane {
  public:
   using Memory = typename Habits::Memory;
+
+  static constexpr bool kReadsInPlace = Habits::kReadsInPlace;
 
   explicit Lane(const Link& start) : link(start) {}
 
@@ -49,9 +52,12 @@ class Lane {
   }
 
   template <Wire kWire, class PieceOf>
-  void gather(Boxes<kWire> boxes, std::byte* to, PieceOf piece_of) {
+  void gather(Boxes<kWire> boxes, std::byte* to, PieceOf piece_of, bool reduced) {
     each_peer([&](int peer) {
       const Piece piece = piece_of(peer);
+      if constexpr (in_place(Boxes<kWire>{})) {
+        if (reduced) return copy(to + piece.offset, link.box(boxes, link.rank(), peer), piece.bytes);
+      }
       take(boxes, peer, true, to + piece.offset, piece.bytes);
     });
   }
@@ -66,9 +72,12 @@ class Lane {
     const Fingerprint& call = link.task->fingerprint;
     const Reducer reducer(call.type, call.op, link.ranks(), factors());
     if constexpr (in_place(Boxes<kWire>{})) {
-      reducer(sources.data(), bytes, to, onward != nullptr ? link.box(*onward, link.rank(), link.rank()) : nullptr);
+      std::array<std::byte*, kMaxHostRanks> answers;
+      std::size_t count = 0;
+      if (onward != nullptr) each_peer([&](int peer) { answers[count++] = link.box(*onward, peer, link.rank()); });
+      reducer(sources.data(), bytes, to, {answers.data(), count});
     } else {
-      reducer(sources.data(), bytes, to, nullptr);
+      reducer(sources.data(), bytes, to);
       if (onward != nullptr) share(*onward, to, nullptr, bytes, kNobody);
     }
   }
@@ -113,7 +122,7 @@ class Lane {
 
   template <Wire kWire>
   static constexpr bool in_place(Boxes<kWire> /*boxes*/) {
-    return kWire == Wire::kStream && Habits::kSharesInPlace;
+    return kWire == Wire::kStream && kReadsInPlace;
   }
 
   void put(StreamBoxes boxes, int receiver, const std::byte* from, std::size_t bytes) {

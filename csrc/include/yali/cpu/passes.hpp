@@ -124,6 +124,12 @@ struct Combine {
   }
 };
 
+struct AddBFloat16 {
+  static void run(std::byte* out, const std::byte* a, const std::byte* b, std::size_t count) {
+    fill(out, count, [=](std::size_t i) { return widen(element<BFloat16>(a, i)) + widen(element<BFloat16>(b, i)); });
+  }
+};
+
 /// Multiplies by the double that `b` points to.
 template <class A>
 struct Scale {

@@ -3,6 +3,7 @@
 
 #include <bit>
 #include <cfenv>
+#include <span>
 #include <utility>
 
 #include "yali/cpu/passes.hpp"
@@ -48,8 +49,9 @@ class Reducer {
     visit_reduction<std::uint8_t>(type, op, [&](auto reduction) { choose_passes(reduction, op, isa); });
   }
 
-  /// Reduces one array per rank into `out`, and into `copy` unless it is null. `out` may be one of the arrays.
-  void operator()(const std::byte* const* sources, std::size_t bytes, std::byte* out, std::byte* copy) const {
+  /// Reduces one array per rank into `out` and into each of `copies`. Any of those may be one of the arrays.
+  void operator()(const std::byte* const* sources, std::size_t bytes, std::byte* out,
+                  std::span<std::byte* const> copies = {}) const {
     const ExactFloats exact;
     Scratch scratch;
     for (std::size_t offset = 0; offset < bytes; offset += block_bytes_) {
@@ -69,7 +71,7 @@ class Reducer {
       } else if (sum != result) {
         std::memcpy(result, sum, length);
       }
-      if (copy != nullptr) std::memcpy(copy + offset, result, length);
+      for (std::byte* copy : copies) std::memcpy(copy + offset, result, length);
     }
   }
 
@@ -96,6 +98,9 @@ class Reducer {
     element_bytes_ = sizeof(Element);
     block_bytes_ = kScratchBytes / sizeof(Sum) * sizeof(Element);
     combine_ = pass_for<Combine<Sum, Reduction::kOp>>(isa);
+    if constexpr (std::is_same_v<Reduction, detail::Reduction<BFloat16, Op::kSum>>) {
+      if (op != Op::kPremulSum) combine_leaves_ = pass_for<AddBFloat16>(isa);
+    }
     if constexpr (!std::is_same_v<Element, Sum>) {
       widen_ = pass_for<Convert<Element, Sum>>(isa);
       narrow_ = pass_for<Convert<Sum, Element>>(isa);
@@ -124,6 +129,10 @@ class Reducer {
       }
       return values;
     }
+    if (count == 2 && combine_leaves_ != nullptr) {
+      combine_leaves_(into, block.sources[first] + block.offset, block.sources[first + 1] + block.offset, block.count);
+      return into;
+    }
     const int half = static_cast<int>(std::bit_ceil(static_cast<unsigned>(count)) / 2);
     const std::byte* left = fold(block, first, half, scratch[0], scratch);
     const std::byte* right = fold(block, first + half, count - half, scratch[1], scratch + 1);
@@ -138,6 +147,7 @@ class Reducer {
   Pass widen_ = nullptr;
   Pass scale_ = nullptr;
   Pass combine_ = nullptr;
+  Pass combine_leaves_ = nullptr;  // widens and combines in one pass
   Pass average_ = nullptr;
   Pass narrow_ = nullptr;
   double average_operand_ = 1;

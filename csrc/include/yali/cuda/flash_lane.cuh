@@ -73,7 +73,7 @@ class FlashLane : public Block {
   }
 
   template <class PieceOf>
-  __device__ __forceinline__ void gather(FlashBoxes boxes, std::byte* to, PieceOf piece_of) {
+  __device__ __forceinline__ void gather(FlashBoxes boxes, std::byte* to, PieceOf piece_of, bool /*reduced*/) {
     each_tile<kTileBytes>(piece_of, [&](int peer, std::uint32_t offset, Piece tile) {
       wait([&]() -> std::uint64_t {
         Packet arrived[kPerThread] = {};

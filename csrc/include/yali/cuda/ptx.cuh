@@ -5,7 +5,7 @@
 
 namespace yali::detail::cuda {
 
-/// Accesses to words that other ranks or the host touch. All have system scope: a narrower one would
+/// Accesses to words that other ranks or the host touch. They have system scope: a narrower one would
 /// pass every test on one GPU and fail between two.
 struct Memory {
   static __device__ __forceinline__ std::uint64_t acquire(const std::uint64_t& word) {
@@ -45,10 +45,11 @@ struct Memory {
                  : "memory");
   }
 
-  /// Returns the word as it was.
+  /// Returns the word as it was. Only for words that no other rank touches: over PCIe, an atomic
+  /// operation cannot have system scope.
   static __device__ __forceinline__ std::uint64_t set_lowest_bit(std::uint64_t& word) {
     std::uint64_t before = 0;
-    asm volatile("atom.relaxed.sys.global.or.b64 %0, [%1], 1;" : "=l"(before) : "l"(&word) : "memory");
+    asm volatile("atom.relaxed.gpu.global.or.b64 %0, [%1], 1;" : "=l"(before) : "l"(&word) : "memory");
     return before;
   }
 };

@@ -87,7 +87,11 @@ __device__ __forceinline__ std::uint64_t reduce_words(const std::uint64_t (&word
   using Sum = typename Reduction::Sum;
   auto sums = fold<Reduction, kMayScale, 0, kWidth>(words, arguments);
   if constexpr (std::is_floating_point_v<Sum> && Reduction::kOp == Op::kSum) {
-    if (arguments.op == Op::kAvg) {
+    if (arguments.op == Op::kAvg && arguments.ranks == kWidth) {
+      // The reciprocal of a power of two is exact.
+#pragma unroll
+      for (Sum& sum : sums.at) sum = Math::multiply(sum, Sum{1} / kWidth);
+    } else if (arguments.op == Op::kAvg) {
 #pragma unroll
       for (Sum& sum : sums.at) sum = Math::divide(sum, static_cast<Sum>(arguments.ranks));
     }

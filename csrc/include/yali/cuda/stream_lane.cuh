@@ -88,6 +88,7 @@ class StreamLane : public Block {
  public:
   using Block::Block;
   using Schedule = Stream;
+  static constexpr bool kReadsInPlace = false;
 
   template <class PieceOf>
   __device__ __forceinline__ void scatter(StreamBoxes boxes, const std::byte* from, PieceOf piece_of) {
@@ -104,7 +105,7 @@ class StreamLane : public Block {
   }
 
   template <class PieceOf>
-  __device__ __forceinline__ void gather(StreamBoxes boxes, std::byte* to, PieceOf piece_of) {
+  __device__ __forceinline__ void gather(StreamBoxes boxes, std::byte* to, PieceOf piece_of, bool /*reduced*/) {
     each_tile<kStreamTile>(piece_of, [&](int peer, std::uint32_t offset, Piece tile) {
       copy_tile<SlotMemory, UserMemory>(to + tile.offset, link.box(boxes, peer, link.rank()) + offset, tile.bytes);
     });

@@ -5,7 +5,8 @@
 //   scatter(boxes, from, piece_of)   to each peer, its own piece of `from`
 //   share(boxes, from, keep, bytes, skip)
 //                                    the same bytes to every peer but `skip`, and to `keep` unless null
-//   gather(boxes, to, piece_of)      what each peer shared, into its piece of `to`
+//   gather(boxes, to, piece_of, reduced)
+//                                    what each peer shared (or reduced), into its piece of `to`
 //   reduce(boxes, own, to, bytes, shared, onward)
 //                                    combines what the peers scattered (or shared) with `own`, writes it
 //                                    to `to`, and shares it through `onward` unless null
@@ -56,7 +57,10 @@ YALI_SHARED void allreduce(Lane& lane) {
         const Piece mine = slice(link, chunk, link.rank());
         lane.reduce(boxes, send + mine.offset, recv + mine.offset, mine.bytes, false, &onward);
       },
-      [&](auto boxes, Piece chunk) { lane.gather(boxes, recv, [&](int peer) { return slice(link, chunk, peer); }); });
+      [&](auto boxes, Piece chunk) {
+        lane.gather(
+            boxes, recv, [&](int peer) { return slice(link, chunk, peer); }, true);
+      });
 }
 
 /// Where `rank`'s contribution goes in `recv`. In a broadcast only the root has one, in a barrier nobody.
@@ -81,7 +85,10 @@ YALI_SHARED void share_parts(Lane& lane, const Range* parts) {
         std::byte* keep = buffers.recv + mine.offset;
         lane.share(boxes, from, keep == from ? nullptr : keep, mine.bytes, kNobody);
       },
-      [&](auto boxes, Piece chunk) { lane.gather(boxes, buffers.recv, [&](int peer) { return piece(peer, chunk); }); });
+      [&](auto boxes, Piece chunk) {
+        lane.gather(
+            boxes, buffers.recv, [&](int peer) { return piece(peer, chunk); }, false);
+      });
 }
 
 /// The root scatters slices and the others pass theirs round, so no rank sends more than one message.
@@ -104,7 +111,9 @@ YALI_SHARED void relay_broadcast(Lane& lane) {
         if (!is_root) lane.forward(boxes, root, data + mine.offset, mine.bytes, onward);
       },
       [&](auto boxes, Piece chunk) {
-        if (!is_root) lane.gather(boxes, data, [&](int peer) { return relayed_by(peer, chunk); });
+        if (!is_root)
+          lane.gather(
+              boxes, data, [&](int peer) { return relayed_by(peer, chunk); }, false);
       });
 }
 

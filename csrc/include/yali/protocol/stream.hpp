@@ -10,6 +10,10 @@
 //    slot is free in step s+3: a ring of three.
 //  - Step 0 comes before any wait, while a peer may still be unloading the previous call. It writes to
 //    a slot of its own, one per flagged half, which is free for the same reason as the half.
+//
+// A lane that reads in place (a CPU's) keeps a chunk in one slot for both hops, in the ring of three.
+// A sender then writes its box in step s, the receiver overwrites it with the result in step s+1, and
+// the sender unloads it in step s+2.
 #pragma once
 
 #include "yali/protocol/greeting.hpp"
@@ -22,13 +26,12 @@ class Stream {
   static YALI_SHARED void one_hop(Lane& lane, Send send, Receive receive) {
     const Link& link = lane.link;
     const std::uint32_t chunks = link.task->plan.chunks;
-    const auto slot = [&](std::uint32_t chunk) { return chunk == 0 ? opening(link) : last_hop(link, chunk); };
     for (std::uint32_t step = 0; step <= chunks; ++step) {
       if (step < chunks) {
-        send(slot(step), link.chunk(step));
+        send(only_slot(link, step), link.chunk(step));
         signal(lane, step);
       }
-      if (step >= 1) receive(slot(step - 1), link.chunk(step - 1));
+      if (step >= 1) receive(only_slot(link, step - 1), link.chunk(step - 1));
       if (step < chunks && !wait(lane, step)) return;
     }
   }
@@ -37,11 +40,17 @@ class Stream {
   static YALI_SHARED void two_hops(Lane& lane, Send send, Relay relay, Receive receive) {
     const Link& link = lane.link;
     const std::uint32_t chunks = link.task->plan.chunks;
+    const auto first = [&](std::uint32_t chunk) {
+      return Lane::kReadsInPlace ? only_slot(link, chunk) : first_hop(link, chunk);
+    };
+    const auto last = [&](std::uint32_t chunk) {
+      return Lane::kReadsInPlace ? only_slot(link, chunk) : last_hop(link, chunk);
+    };
     for (std::uint32_t step = 0; step <= chunks + 1; ++step) {
-      if (step < chunks) send(first_hop(link, step), link.chunk(step));
-      if (step >= 1 && step <= chunks) relay(first_hop(link, step - 1), last_hop(link, step - 1), link.chunk(step - 1));
+      if (step < chunks) send(first(step), link.chunk(step));
+      if (step >= 1 && step <= chunks) relay(first(step - 1), last(step - 1), link.chunk(step - 1));
       if (step <= chunks) signal(lane, step);
-      if (step >= 2) receive(last_hop(link, step - 2), link.chunk(step - 2));
+      if (step >= 2) receive(last(step - 2), link.chunk(step - 2));
       if (step <= chunks && !wait(lane, step)) return;
     }
   }
@@ -55,6 +64,10 @@ class Stream {
 
   static YALI_SHARED StreamBoxes last_hop(const Link& link, std::uint32_t chunk) {
     return link.stream_boxes(4 + chunk % 3);
+  }
+
+  static YALI_SHARED StreamBoxes only_slot(const Link& link, std::uint32_t chunk) {
+    return chunk == 0 ? opening(link) : last_hop(link, chunk);
   }
 
   template <class Lane>
