@@ -42,7 +42,7 @@ def parse_arguments() -> argparse.Namespace:
         "--dtypes", nargs="+", choices=["float32", "bfloat16", "float16"], default=["float32", "bfloat16"]
     )
     parser.add_argument("--sizes", type=byte_count, nargs="+", help="default: 8 B to 1 GiB, or to 256 MiB on the CPU")
-    parser.add_argument("--batches", type=int, default=7, help="timed batches per figure, of which the median counts")
+    parser.add_argument("--batches", type=int, default=11, help="timed batches per figure, of which the median counts")
     parser.add_argument("--nccl", type=Path, metavar="LIBNCCL_SO", help="use this library instead of PyTorch's")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="folder for the JSON and the plot")
     parser.add_argument("--check-targets", action="store_true", help="exit with status 1 if a target is missed")

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import json
+import os
 import platform
 import re
 import statistics
@@ -20,7 +21,7 @@ from tqdm import tqdm
 import yali_torch
 
 BATCH_SECONDS = 0.01
-MOST_CALLS_PER_BATCH = 200
+MOST_CALLS_PER_BATCH = {"eager": 1000, "graph": 200}
 FIRST_NCCL_TO_SHARE_A_GPU = 23000
 TIMEOUT = timedelta(minutes=2)
 
@@ -107,8 +108,11 @@ class Case:
         make = self.graph if mode == "graph" else self.eager
         one_call = make(1)
         self.check(one_call, name)
-        calls = max(1, min(MOST_CALLS_PER_BATCH, int(BATCH_SECONDS / self.seconds(one_call, one_call))))
-        batch = make(calls)
+        calls, batch = 1, one_call
+        for _ in range(2):  # one call alone seems slower than it is
+            wanted = int(calls * BATCH_SECONDS / self.seconds(one_call, batch))
+            calls = max(1, min(MOST_CALLS_PER_BATCH[mode], wanted))
+            batch = make(calls)
         # A whole replay in front keeps the GPU busy while the timed one is being launched.
         lead_in = batch if mode == "graph" else one_call
         return lambda: self.seconds(lead_in, batch) / calls * 1e6
@@ -166,10 +170,19 @@ def figures(microseconds: list[float], size: int, ranks: int) -> dict[str, float
     return {name: float(f"{value:.4g}") for name, value in values.items()}
 
 
+def pin_to_own_cores(rank: int, ranks: int) -> None:
+    """Small eager calls are bound by the host, and two ranks on one core's threads would slow each other."""
+    cores = sorted(os.sched_getaffinity(0))
+    share = len(cores) // ranks
+    if share >= 2:
+        os.sched_setaffinity(0, cores[rank * share : (rank + 1) * share])
+
+
 def measure_on_rank(rank: int, job: Job) -> None:
     device = torch.device("cuda", rank % torch.cuda.device_count()) if job.device == "cuda" else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        pin_to_own_cores(rank, job.ranks)
     # The benchmark's own bookkeeping runs on a group that is not timed.
     dist.init_process_group("gloo", f"file://{job.folder}/store", TIMEOUT, job.ranks, rank)
     peer, peer_name = make_peer(job)

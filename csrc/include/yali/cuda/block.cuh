@@ -27,7 +27,10 @@ class Block {
 
   template <class Pending>
   __device__ __forceinline__ void wait(Pending pending) {
-    // Judging reads host memory, so it happens only every few hundred microseconds.
+    // A wait that lasts is for a late rank. Polling flat out would then only take the L2 cache from other kernels.
+    constexpr std::uint32_t kEagerPolls = 16;
+    constexpr std::uint32_t kPauseNs = 500;
+    // Judging reads host memory, so it happens only about once in a millisecond.
     constexpr std::uint32_t kPollsPerJudgement = 1024;
     if (!ok_) return;
     std::uint64_t start = 0;
@@ -35,6 +38,8 @@ class Block {
     for (std::uint32_t polls = 1;; ++polls) {
       const std::uint64_t awaited = pending();
       if (awaited == 0) return;
+      if (polls < kEagerPolls) continue;
+      __nanosleep(kPauseNs);
       if (polls % kPollsPerJudgement != 0) continue;
       const std::uint64_t now = now_ns();
       if (start == 0 || now < start) start = now;

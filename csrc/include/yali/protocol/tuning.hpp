@@ -54,7 +54,7 @@ inline Setting device_setting(std::uint32_t ranks, const GpuBudget& gpu) {
   const std::uint32_t boxes = std::bit_ceil(ranks);
   constexpr Tuning kUpTo2{512 * kKiB, 512 * kKiB, 1536 * kKiB, true};
   constexpr Tuning kUpTo4{128 * kKiB, 512 * kKiB, 0, true};
-  constexpr Tuning kUpTo8{16 * kKiB, 192 * kKiB, 0, true};
+  constexpr Tuning kUpTo8{16 * kKiB, 256 * kKiB, 0, true};
   return {{.ranks = ranks,
            .lanes = std::max(1U, std::min(resident, wanted)),
            .flash_box = 32 * kKiB / boxes,
