@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PREPARE := $(PYTHON) tools/prepare.py
-CXX_FILES = $(shell find csrc tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+CXX_FILES = $(shell find csrc tests examples benchmarks -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: run test test-cpp test-python bench lint format clean
@@ -14,13 +14,14 @@ run:
 test: test-cpp test-python
 
 test-cpp:
+	@command -v mpirun >/dev/null || echo "The MPI tests need Open MPI: apt-get install libopenmpi-dev openmpi-bin"
 	@$(PREPARE) cmake
 	cmake -S . -B build/cpp -G Ninja -DYALI_TESTS=ON
 	cmake --build build/cpp
-	ctest --test-dir build/cpp --output-on-failure
+	$(BIN)/python tools/with_mps.py ctest --test-dir build/cpp --output-on-failure
 
 test-python:
-	@$(PREPARE) pytest matplotlib tqdm
+	@$(PREPARE) pytest matplotlib tqdm $(if $(shell command -v mpirun),mpi4py)
 	$(BIN)/python -m pytest $(ARGS)
 
 bench:

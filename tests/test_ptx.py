@@ -34,13 +34,13 @@ def test_every_signal_has_system_scope(ptx):
 
 def test_flash_sends_and_polls_whole_flagged_words(ptx):
     bodies = kernels(ptx, "FlashLane")
-    assert len(bodies) == 5
+    assert len(bodies) == 6
     assert all("st.relaxed.sys.global.v2.u64" in body and "ld.relaxed.sys.global.v2.u64" in body for body in bodies)
 
 
 def test_stream_signals_with_release_and_waits_with_acquire(ptx):
     bodies = kernels(ptx, "StreamLane")
-    assert len(bodies) == 5
+    assert len(bodies) == 6
     assert all("st.release.sys" in body and "ld.acquire.sys" in body for body in bodies)
 
 

@@ -20,11 +20,13 @@ def tidy(path: Path, flags: list[str]) -> bool:
 
 def main() -> int:
     files = [*ROOT.glob("csrc/torch/*.cpp"), *ROOT.glob("tests/cpp/*.cpp")]
+    files += [*ROOT.glob("examples/*.cpp"), *ROOT.glob("benchmarks/*.cpp")]
     system = [*cpp_extension.include_paths(), sysconfig.get_path("include")]
+    system += subprocess.check_output(["mpicxx", "--showme:incdirs"], text=True).split()
     if cpp_extension.CUDA_HOME:
         system.append(f"{cpp_extension.CUDA_HOME}/include")
         files += [ROOT / "csrc/include/yali/cuda/order.hpp", ROOT / "csrc/include/yali/memory/device_memory.hpp"]
-    flags = ["-xc++", "-std=c++20", f"-I{ROOT}/csrc/include", "-DTORCH_EXTENSION_NAME=_C"]
+    flags = ["-xc++", "-std=c++20", f"-I{ROOT}/csrc/include", "-DTORCH_EXTENSION_NAME=_C", "-DOMPI_SKIP_MPICXX"]
     flags += [f"-isystem{folder}" for folder in system]
     with ThreadPoolExecutor() as pool:
         passed = list(pool.map(lambda path: tidy(path, flags), files))

@@ -15,9 +15,17 @@ namespace yali_torch {
 namespace {
 
 using Use = Flat::Use;
+using yali::detail::bytes_at;
+using yali::detail::Collective;
+
+/// Where one rank's contribution to an allgather goes.
+struct Destination {
+  void* data;
+  std::size_t count;
+};
 
 /// The current stream of the GPU that this rank works on, if it works on one. It does not initialise CUDA.
-std::optional<c10::Stream> gpu_stream_in_use(const yali::Comm& comm, const c10d::BarrierOptions& options) {
+std::optional<c10::Stream> gpu_stream_in_use(const yali::detail::Group& comm, const c10d::BarrierOptions& options) {
   if (!at::detail::getCUDAHooks().isBuilt() || !c10::getDeviceAllocator(at::kCUDA)->initialized()) return std::nullopt;
   const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
   c10::Device device = cuda.getDevice();
@@ -28,17 +36,31 @@ std::optional<c10::Stream> gpu_stream_in_use(const yali::Comm& comm, const c10d:
 }
 
 /// Copies the input first if it lies in the outputs anywhere but in this rank's own place.
-void gather_into(yali::Comm& comm, const at::Tensor& input, std::span<const yali::Destination> destinations,
-                 const yali::CallOptions& where) {
+void gather_into(yali::detail::Group& comm, const at::Tensor& input, std::span<const Destination> destinations,
+                 const yali::detail::Placement& where) {
   const yali::DataType type = Elements(input).type;
   const Flat flat(input, Use::kRead);
   const bool in_the_way = flat.data() != destinations[comm.rank()].data &&
-                          std::ranges::any_of(destinations, [&](const yali::Destination& destination) {
+                          std::ranges::any_of(destinations, [&](const Destination& destination) {
                             return yali::detail::overlap(flat.data(), input.nbytes(), destination.data,
                                                          destination.count * yali::detail::facts(type).bytes);
                           });
   const at::Tensor copy = in_the_way ? input.clone(at::MemoryFormat::Contiguous) : at::Tensor();
-  yali::allgather(comm, in_the_way ? copy.const_data_ptr() : flat.data(), destinations, type, where);
+
+  // The library takes the destinations as offsets into one buffer, which starts at the lowest.
+  std::uintptr_t base = UINTPTR_MAX;
+  for (const Destination& destination : destinations) {
+    if (destination.count != 0) base = std::min(base, reinterpret_cast<std::uintptr_t>(destination.data));
+  }
+  std::byte* recv = nullptr;
+  std::vector<yali::detail::Range> parts;
+  for (const Destination& destination : destinations) {
+    const std::size_t offset = destination.count == 0 ? 0 : reinterpret_cast<std::uintptr_t>(destination.data) - base;
+    if (destination.count != 0 && offset == 0) recv = bytes_at(destination.data);
+    parts.push_back({offset, destination.count * yali::detail::facts(type).bytes});
+  }
+  const auto operation = yali::detail::parted_operation(Collective::kAllgather, type, parts, comm.rank());
+  comm.run(operation.call({bytes_at(in_the_way ? copy.const_data_ptr() : flat.data()), recv}), where);
 }
 
 /// The queue's thread takes the GIL to run callbacks and to drop tensors, so whoever waits for it must not hold it.
@@ -53,7 +75,8 @@ ProcessGroupYali::ProcessGroupYali(c10::intrusive_ptr<c10d::Store> store, int ra
                                    const yali::CommOptions& options, std::string cuda_refusal)
     : Backend(rank, size), cuda_refusal_(std::move(cuda_refusal)) {
   comm_ = with_torch_errors([&] {
-    return std::make_shared<yali::Comm>(std::make_unique<StoreBootstrap>(std::move(store), rank, size), options);
+    return std::make_shared<yali::detail::Group>(std::make_unique<StoreBootstrap>(std::move(store), rank, size),
+                                                 options);
   });
 }
 
@@ -90,9 +113,9 @@ ProcessGroupYali::WorkPtr ProcessGroupYali::launch(CallInfo call, c10::Device de
                                                    Body body) {
   TORCH_CHECK_WITH(DistBackendError, device.is_cpu() || cuda_refusal_.empty(), cuda_refusal_);
   ++calls_;
-  yali::CallOptions where;
+  yali::detail::Placement where;
   if (options.timeout != c10d::kUnsetTimeout) where.timeout = options.timeout;
-  const auto run = [comm = comm_.get(), body](const CallInfo& info, const yali::CallOptions& there) {
+  const auto run = [comm = comm_.get(), body](const CallInfo& info, const yali::detail::Placement& there) {
     // Copies to and from strided tensors are no business of autograd's.
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     with_torch_errors([&] { body(*comm, info, there); });
@@ -133,16 +156,21 @@ ProcessGroupYali::WorkPtr ProcessGroupYali::allreduce(Tensors& tensors, const c1
   const Reduction reduction = with_torch_errors([&] { return Reduction(options.reduceOp, tensor); });
   CallInfo call{c10d::OpType::ALLREDUCE, "yali:all_reduce", tensors, tensors};
   if (reduction.factor.defined()) call.inputs.push_back(reduction.factor);
-  return launch(std::move(call), tensor.device(), options,
-                [given = reduction.reduce](yali::Comm& comm, const CallInfo& info, const yali::CallOptions& where) {
-                  yali::Reduce reduce = given;
-                  const at::Tensor factor = info.inputs.size() > 1 ? info.inputs[1].to(at::kDouble) : at::Tensor();
-                  if (factor.defined()) reduce.factor_at = factor.const_data_ptr<double>();
-                  const Flat flat(info.outputs[0], Use::kUpdate);
-                  const Elements elements(info.outputs[0]);
-                  yali::allreduce(comm, flat.data(), flat.data(), elements.count, elements.type, reduce, where);
-                  flat.write_back();
-                });
+  return launch(
+      std::move(call), tensor.device(), options,
+      [op = reduction.op, number = reduction.number](yali::detail::Group& comm, const CallInfo& info,
+                                                     const yali::detail::Placement& where) {
+        const at::Tensor factor = info.inputs.size() > 1 ? info.inputs[1].to(at::kDouble) : at::Tensor();
+        const Flat flat(info.outputs[0], Use::kUpdate);
+        const Elements elements(info.outputs[0]);
+        auto operation =
+            yali::detail::whole_operation(Collective::kAllreduce, elements.type, info.outputs[0].nbytes(), comm.rank());
+        operation.fingerprint.op = op;
+        std::byte* data = bytes_at(flat.data());
+        comm.run(operation.call({data, data, number, factor.defined() ? factor.const_data_ptr<double>() : nullptr}),
+                 where);
+        flat.write_back();
+      });
 }
 
 ProcessGroupYali::WorkPtr ProcessGroupYali::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) {
@@ -151,14 +179,16 @@ ProcessGroupYali::WorkPtr ProcessGroupYali::allreduce_sparse(Tensors& tensors, c
 
 ProcessGroupYali::WorkPtr ProcessGroupYali::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
   const at::Tensor& tensor = only(tensors, "broadcast");
-  with_torch_errors([&] { yali::detail::check_root(*comm_, options.rootRank); });
+  with_torch_errors([&] { yali::detail::check_rank(options.rootRank, size_, "root"); });
   const auto root = static_cast<int>(options.rootRank);
   root == rank_ ? check_readable(tensor, "broadcast") : check_writable(tensor, "broadcast");
   return launch({c10d::OpType::BROADCAST, "yali:broadcast", tensors, tensors}, tensor.device(), options,
-                [root](yali::Comm& comm, const CallInfo& info, const yali::CallOptions& where) {
+                [root](yali::detail::Group& comm, const CallInfo& info, const yali::detail::Placement& where) {
                   const Flat flat(info.outputs[0], root == comm.rank() ? Use::kRead : Use::kWrite);
                   const Elements elements(info.outputs[0]);
-                  yali::broadcast(comm, flat.data(), elements.count, elements.type, root, where);
+                  const auto operation = yali::detail::whole_operation(Collective::kBroadcast, elements.type,
+                                                                       info.outputs[0].nbytes(), comm.rank(), root);
+                  comm.run(operation.call({bytes_at(flat.data()), bytes_at(flat.data())}), where);
                   flat.write_back();
                 });
 }
@@ -174,9 +204,9 @@ ProcessGroupYali::WorkPtr ProcessGroupYali::allgather(std::vector<Tensors>& outp
   TORCH_CHECK_VALUE(list[rank_].numel() == input.numel(), "yali: all_gather got an input of ", input.numel(),
                     " elements, but this rank's output has ", list[rank_].numel());
   return launch({c10d::OpType::ALLGATHER, "yali:all_gather", inputs, list}, input.device(), options,
-                [](yali::Comm& comm, const CallInfo& info, const yali::CallOptions& where) {
+                [](yali::detail::Group& comm, const CallInfo& info, const yali::detail::Placement& where) {
                   std::vector<Flat> flats;
-                  std::vector<yali::Destination> destinations;
+                  std::vector<Destination> destinations;
                   for (const at::Tensor& output : info.outputs) {
                     destinations.push_back({flats.emplace_back(output, Use::kWrite).data(), Elements(output).count});
                   }
@@ -193,10 +223,10 @@ ProcessGroupYali::WorkPtr ProcessGroupYali::_allgather_base(at::Tensor& output, 
                     output.numel(), " elements for ", size_, " inputs of ", input.numel());
   return launch(
       {c10d::OpType::_ALLGATHER_BASE, "yali:all_gather", {input}, {output}}, input.device(), options,
-      [](yali::Comm& comm, const CallInfo& info, const yali::CallOptions& where) {
+      [](yali::detail::Group& comm, const CallInfo& info, const yali::detail::Placement& where) {
         const Flat all(info.outputs[0], Use::kWrite);
         const at::Tensor& mine = info.inputs[0];
-        std::vector<yali::Destination> destinations(comm.size());
+        std::vector<Destination> destinations(comm.size());
         for (std::size_t rank = 0; rank < destinations.size(); ++rank) {
           destinations[rank] = {static_cast<std::byte*>(all.data()) + rank * mine.nbytes(), Elements(mine).count};
         }
@@ -214,9 +244,9 @@ ProcessGroupYali::WorkPtr ProcessGroupYali::barrier(const c10d::BarrierOptions& 
     gpu_work->record(*stream);
   }
   return launch({c10d::OpType::BARRIER, "yali:barrier", {}, {}}, at::kCPU, options,
-                [gpu_work](yali::Comm& comm, const CallInfo& /*info*/, const yali::CallOptions& where) {
+                [gpu_work](yali::detail::Group& comm, const CallInfo& /*info*/, const yali::detail::Placement& where) {
                   if (gpu_work) gpu_work->synchronize();
-                  yali::barrier(comm, where);
+                  comm.run({}, where);
                 });
 }
 

@@ -6,9 +6,9 @@
 #include <mutex>
 #include <optional>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
-#include <yali/yali.hpp>
+#include <yali/group.hpp>
+#include <yali/operation.hpp>
 
-#include "host_queue.hpp"
 #include "work.hpp"
 
 namespace yali_torch {
@@ -50,12 +50,12 @@ class ProcessGroupYali final : public c10d::Backend {
 
   c10::Stream side_stream(c10::Device device);
 
-  std::shared_ptr<yali::Comm> comm_;
+  std::shared_ptr<yali::detail::Group> comm_;
   std::string cuda_refusal_;
   std::atomic<std::uint64_t> calls_ = 0;
   std::mutex side_stream_mutex_;
   std::optional<c10::Stream> side_stream_;
-  HostQueue host_queue_;
+  yali::detail::HostQueue host_queue_;
 };
 
 }  // namespace yali_torch

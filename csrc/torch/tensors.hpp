@@ -7,7 +7,8 @@
 #include <optional>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <vector>
-#include <yali/yali.hpp>
+#include <yali/group.hpp>
+#include <yali/operation.hpp>
 
 namespace yali_torch {
 
@@ -69,34 +70,35 @@ inline void check_gathered(const at::Tensor& output, const at::Tensor& input, co
 }
 
 struct Reduction {
-  yali::Reduce reduce;
+  yali::Op op;
+  double number = 1;  // PREMUL_SUM's factor
   at::Tensor factor;  // defined if PREMUL_SUM was given a tensor
 
-  Reduction(const c10d::ReduceOp& op, const at::Tensor& tensor) {
+  Reduction(const c10d::ReduceOp& reduce_op, const at::Tensor& tensor) {
     using yali::Op;
     // In the order of c10d::ReduceOp::RedOpType.
     constexpr Op kOps[] = {Op::kSum,    Op::kAvg,   Op::kProduct, Op::kMin,      Op::kMax,
                            Op::kBitAnd, Op::kBitOr, Op::kBitXor,  Op::kPremulSum};
     static_assert(c10d::ReduceOp::PREMUL_SUM + 1 == std::size(kOps));
-    TORCH_CHECK_VALUE(op.op_ < std::size(kOps), "yali: unknown reduction operator ", int{op.op_});
-    reduce.op = kOps[op.op_];
+    TORCH_CHECK_VALUE(reduce_op.op_ < std::size(kOps), "yali: unknown reduction operator ", int{reduce_op.op_});
+    op = kOps[reduce_op.op_];
 
     const std::optional<yali::DataType> type = native_type(tensor.scalar_type());
     TORCH_CHECK_VALUE(type.has_value(), "yali: cannot reduce tensors of ", tensor.scalar_type());
-    TORCH_CHECK_VALUE(!tensor.is_complex() || reduce.op <= Op::kPremulSum, "yali: cannot reduce complex tensors with ",
-                      yali::detail::name(reduce.op), ", only with sum, avg and premul_sum");
-    yali::detail::check_operator(*type, reduce.op);
-    if (reduce.op != Op::kPremulSum) return;
+    TORCH_CHECK_VALUE(!tensor.is_complex() || op <= Op::kPremulSum, "yali: cannot reduce complex tensors with ",
+                      yali::detail::name(op), ", only with sum, avg and premul_sum");
+    yali::detail::check_operator(*type, op);
+    if (op != Op::kPremulSum) return;
 
-    const auto* given = dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
+    const auto* given = dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(reduce_op.supplement_.get());
     TORCH_CHECK_VALUE(given != nullptr, "yali: PREMUL_SUM needs a factor");
-    reduce.factor = given->double_factor;
+    number = given->double_factor;
     factor = given->tensor_factor;
     if (!factor.defined()) return;
     TORCH_CHECK_VALUE(!factor.is_complex(), "yali: PREMUL_SUM's factor must be real");
     TORCH_CHECK_VALUE(factor.is_cpu() || factor.device() == tensor.device(), "yali: PREMUL_SUM's factor is on ",
                       factor.device(), " and the tensor on ", tensor.device());
-    if (factor.is_cpu()) reduce.factor = std::exchange(factor, {}).item<double>();
+    if (factor.is_cpu()) number = std::exchange(factor, {}).item<double>();
   }
 };
 

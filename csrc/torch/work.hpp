@@ -8,10 +8,10 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 #include <vector>
-#include <yali/comm.hpp>
+#include <yali/cpu/queue.hpp>
+#include <yali/group.hpp>
 
 #include "errors.hpp"
-#include "host_queue.hpp"
 
 namespace yali_torch {
 
@@ -24,7 +24,7 @@ struct CallInfo {
 
 class YaliWork : public c10d::Work {
  public:
-  YaliWork(std::shared_ptr<yali::Comm> comm, const CallInfo& call, const char* profiled_as,
+  YaliWork(std::shared_ptr<yali::detail::Group> comm, const CallInfo& call, const char* profiled_as,
            std::vector<c10::Device> devices)
       : Work(comm->rank(), call.type, profiled_as, call.inputs),
         comm_(std::move(comm)),
@@ -40,7 +40,7 @@ class YaliWork : public c10d::Work {
                                                " ms. The call goes on until it ends or the group's timeout passes"));
   }
 
-  std::shared_ptr<yali::Comm> comm_;
+  std::shared_ptr<yali::detail::Group> comm_;
   std::vector<at::Tensor> outputs_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
 };
@@ -48,7 +48,7 @@ class YaliWork : public c10d::Work {
 /// Completed by the group's HostQueue.
 class HostWork final : public YaliWork {
  public:
-  HostWork(std::shared_ptr<yali::Comm> comm, const CallInfo& call, const void* queue)
+  HostWork(std::shared_ptr<yali::detail::Group> comm, const CallInfo& call, const void* queue)
       : YaliWork(std::move(comm), call, call.title, {}), queue_(queue) {}
 
   template <class Body>
@@ -67,7 +67,7 @@ class HostWork final : public YaliWork {
   }
 
   bool wait(std::chrono::milliseconds timeout) override {
-    TORCH_CHECK_WITH(DistBackendError, !HostQueue::is_thread_of(queue_) || isCompleted(),
+    TORCH_CHECK_WITH(DistBackendError, !yali::detail::HostQueue::is_thread_of(queue_) || isCompleted(),
                      "yali: a future's callback cannot wait for a later call of its group, which starts after it");
     if (timeout != kNoTimeout) {
       std::unique_lock lock(mutex_);
@@ -84,7 +84,7 @@ class HostWork final : public YaliWork {
 /// complete at once, and waiting for either orders the caller's stream without blocking the host.
 class DeviceWork final : public YaliWork {
  public:
-  DeviceWork(std::shared_ptr<yali::Comm> comm, const CallInfo& call, c10::Stream stream)
+  DeviceWork(std::shared_ptr<yali::detail::Group> comm, const CallInfo& call, c10::Stream stream)
       : YaliWork(std::move(comm), call, nullptr, {stream.device()}), stream_(stream), held_(call.inputs) {
     held_.insert(held_.end(), outputs_.begin(), outputs_.end());
     done_.record(stream);

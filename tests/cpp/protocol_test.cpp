@@ -59,10 +59,10 @@ class Team {
 
   template <class Habits>
   bool run(Step& step, int rank, std::uint32_t lane) {
-    if (lane >= step.task.plan.lanes) return true;
     Step::Rank& mine = step.ranks[rank];
+    if (lane >= mine.task.plan.lanes) return true;
     const Seat seat{rank, mine.buffers(mine.memory.data()), &mailboxes[rank]};
-    return cpu::run_lane<Habits>(Link{&step.task, &seat, workspaces_.data(), lane}, step.parts.data());
+    return cpu::run_lane<Habits>(Link{&mine.task, &seat, workspaces_.data(), lane}, mine.parts.data());
   }
 
   /// Calls body(rank, lane) on a thread each.
@@ -87,7 +87,7 @@ class Team {
 
 void expect_results(const Step& step) {
   for (const Step::Rank& rank : step.ranks) {
-    ASSERT_TRUE(rank.memory == rank.expected) << describe(step.task.fingerprint);
+    ASSERT_TRUE(rank.memory == rank.expected) << describe(step.call());
   }
 }
 
@@ -115,7 +115,7 @@ TYPED_TEST(Protocol, AMismatchFailsEveryRankWhateverTheAlgorithms) {
     Script script(team.layout, seed);
     Step usual = script.next();
     Step odd = script.next();
-    if (bits_as<Greeting>(odd.task.fingerprint).matches(usual.task.fingerprint)) continue;
+    if (bits_as<Greeting>(odd.call()).matches(usual.call())) continue;
     team.each_lane([&](int rank, std::uint32_t lane) {
       const bool succeeded = team.run<TypeParam>(rank == 1 ? odd : usual, rank, lane);
       EXPECT_FALSE(lane == 0 && succeeded);
@@ -126,8 +126,8 @@ TYPED_TEST(Protocol, AMismatchFailsEveryRankWhateverTheAlgorithms) {
         ADD_FAILURE() << "rank " << rank << " has no report";
       } catch (const MismatchError& error) {
         const std::string message = error.what();
-        EXPECT_NE(message.find("rank 1 called " + describe(odd.task.fingerprint)), std::string::npos) << message;
-        EXPECT_NE(message.find(" called " + describe(usual.task.fingerprint)), std::string::npos) << message;
+        EXPECT_NE(message.find("rank 1 called " + describe(odd.call())), std::string::npos) << message;
+        EXPECT_NE(message.find(" called " + describe(usual.call())), std::string::npos) << message;
       }
     }
   }

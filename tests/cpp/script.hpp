@@ -4,6 +4,7 @@
 #include <cstring>
 #include <random>
 #include <vector>
+#include <yali/operation.hpp>
 #include <yali/protocol/link.hpp>
 
 namespace yali::test {
@@ -15,6 +16,8 @@ inline constexpr std::uint64_t kTimeoutNs = 20'000'000'000;
 /// One call on every rank. Each rank has one array of floats, which holds its input and its output.
 struct Step {
   struct Rank {
+    Task task;
+    std::vector<Range> parts;
     std::vector<float> memory;
     std::vector<float> expected;
     std::size_t send = 0;  // indices into `memory`
@@ -25,9 +28,9 @@ struct Step {
     }
   };
 
-  Task task;
-  std::vector<Range> parts;
   std::vector<Rank> ranks;
+
+  [[nodiscard]] const Fingerprint& call() const { return ranks[0].task.fingerprint; }
 };
 
 struct Choice {
@@ -44,10 +47,11 @@ class Script {
 
   /// Any collective by any algorithm, up to enough chunks to go round Stream's rings twice.
   Step next() {
-    Choice choice{static_cast<Collective>(below(4)), static_cast<Wire>(below(2)), below(2) == 1, 0,
-                  static_cast<std::uint32_t>(1 + below(layout_.lanes))};
-    choice.two_hops &= choice.collective == Collective::kAllreduce ||
-                       (choice.collective == Collective::kBroadcast && layout_.ranks > 1);
+    Choice choice{static_cast<Collective>(below(static_cast<int>(Collective::kAlltoallv) + 1)),
+                  static_cast<Wire>(below(2)), below(2) == 1, 0, static_cast<std::uint32_t>(1 + below(layout_.lanes))};
+    choice.two_hops &=
+        choice.collective <= Collective::kReduce || (choice.collective == Collective::kBroadcast && layout_.ranks > 1);
+    if (choice.collective == Collective::kAlltoallv) choice.wire = Wire::kStream;
     const std::size_t per_owner = choice.wire == Wire::kFlash ? layout_.flash_box : 7 * layout_.stream_box;
     const std::size_t owners = choice.two_hops ? std::max(1U, layout_.ranks - 1) : 1;
     const std::size_t most = choice.lanes * owners * per_owner / sizeof(float);
@@ -56,38 +60,71 @@ class Script {
   }
 
   Step make(const Choice& choice) {
-    Step step{};
-    Call call{.fingerprint = {.count = choice.count, .collective = choice.collective, .type = DataType::kFloat32},
-              .buffers = {},
-              .parts = {}};
-    std::size_t output = choice.count;
-    if (choice.collective == Collective::kBroadcast) call.fingerprint.root = below(layout_.ranks);
-    if (choice.collective == Collective::kAllgather) {
-      output = 0;
-      for (std::uint32_t rank = 0; rank < layout_.ranks; ++rank) {
-        const std::size_t count = below(2) == 0 ? choice.count : below(choice.count + 1);
-        step.parts.push_back({output * sizeof(float), count * sizeof(float)});
-        output += count;
+    const int ranks = static_cast<int>(layout_.ranks);
+    const Collective collective = choice.collective;
+    const int root = has_root(collective) ? static_cast<int>(below(ranks)) : 0;
+    // counts[s][r]: how many elements of rank s end up in rank r's result.
+    std::vector<std::vector<std::size_t>> counts(ranks, std::vector<std::size_t>(ranks));
+    std::vector<std::size_t> each(ranks);
+    const bool may_differ = choice.count != 0 && collective != Collective::kAlltoall && !is_whole(collective);
+    for (std::size_t& count : each) count = may_differ && below(2) == 0 ? below(choice.count + 1) : choice.count;
+    for (int sender = 0; sender < ranks; ++sender) {
+      for (int receiver = 0; receiver < ranks; ++receiver) {
+        const bool from_root = collective == Collective::kBroadcast || collective == Collective::kScatter;
+        const bool by_receiver = collective == Collective::kScatter || collective == Collective::kReduceScatter;
+        if (has_root(collective) && (from_root ? sender : receiver) != root) continue;
+        counts[sender][receiver] =
+            collective == Collective::kAlltoallv ? below(each[sender] + 1) : each[by_receiver ? receiver : sender];
       }
-      call.parts = step.parts;
     }
-    const Plan plan = split(call, layout_, choice.wire, choice.two_hops, choice.lanes);
-    step.task = {call.fingerprint, layout_, plan, call.bytes(), kTimeoutNs};
-    for (std::uint32_t rank = 0; rank < layout_.ranks; ++rank) step.ranks.push_back(make_rank(choice, output));
-    expect(step);
+
+    Step step;
+    for (int rank = 0; rank < ranks; ++rank) {
+      std::vector<std::size_t> column;
+      column.reserve(ranks);
+      for (const auto& row : counts) column.push_back(row[rank]);
+      const auto packed = [&](const std::vector<std::size_t>& list) {
+        return parts_of(list, {}, sizeof(float), ranks, "", "");
+      };
+      const bool is_alltoall = collective >= Collective::kAlltoall;
+      const Operation operation =
+          is_whole(collective)
+              ? whole_operation(collective, DataType::kFloat32, choice.count * sizeof(float), rank, root)
+          : is_alltoall
+              ? parted_operation(collective, DataType::kFloat32, packed(column), rank, 0, packed(counts[rank]))
+              : parted_operation(collective, DataType::kFloat32, packed(each), rank, root);
+      step.ranks.push_back(make_rank(choice, operation));
+    }
+    expect(step, counts);
     return step;
   }
 
  private:
+  static bool has_root(Collective collective) {
+    return collective == Collective::kReduce || collective == Collective::kBroadcast ||
+           collective == Collective::kGather || collective == Collective::kScatter;
+  }
+
+  static bool is_whole(Collective collective) {
+    return collective <= Collective::kReduce || collective == Collective::kBroadcast ||
+           collective == Collective::kBarrier;
+  }
+
   std::size_t below(std::size_t limit) { return random_() % limit; }
 
-  Step::Rank make_rank(const Choice& choice, std::size_t output) {
-    Step::Rank rank;
+  Step::Rank make_rank(const Choice& choice, const Operation& operation) {
+    const Call call = operation.call({});
+    const Plan plan = choice.collective == Collective::kAlltoallv
+                          ? choose_plan(call, layout_, {})
+                          : split(call, layout_, choice.wire, choice.two_hops, choice.lanes);
+    Step::Rank rank{{call.fingerprint, layout_, plan, call.bytes(), kTimeoutNs}, operation.parts, {}, {}};
     rank.recv = below(2) == 0 ? 0 : below(4);
     const bool in_place =
-        choice.collective == Collective::kBroadcast || (choice.collective == Collective::kAllreduce && below(2) == 0);
-    rank.send = in_place ? rank.recv : round_up(rank.recv + output, 4) + (below(2) == 0 ? 0 : below(4));
-    rank.memory.resize(rank.send + choice.count + 1);
+        choice.collective == Collective::kBroadcast || (choice.collective <= Collective::kReduce && below(2) == 0);
+    rank.send = in_place
+                    ? rank.recv
+                    : round_up(rank.recv + operation.recv_bytes / sizeof(float), 4) + (below(2) == 0 ? 0 : below(4));
+    rank.memory.resize(rank.send + operation.send_bytes / sizeof(float) + 1);
     // Whole numbers, so that any order of addition gives the expected sum.
     auto value = static_cast<std::uint32_t>(random_());
     for (float& element : rank.memory) element = static_cast<float>((value = value * 1664525 + 1013904223) >> 16);
@@ -95,20 +132,19 @@ class Script {
     return rank;
   }
 
-  static void expect(Step& step) {
-    const Fingerprint& call = step.task.fingerprint;
-    for (Step::Rank& receiver : step.ranks) {
-      float* output = receiver.expected.data() + receiver.recv;
-      if (call.collective == Collective::kAllreduce) std::fill_n(output, call.count, 0.0F);
-      for (std::size_t sender = 0; sender < step.ranks.size(); ++sender) {
+  static void expect(Step& step, const std::vector<std::vector<std::size_t>>& counts) {
+    const Collective collective = step.call().collective;
+    const bool sends_parts = collective == Collective::kReduceScatter || collective >= Collective::kScatter;
+    for (std::size_t receiver = 0; receiver < counts.size(); ++receiver) {
+      float* output = step.ranks[receiver].expected.data() + step.ranks[receiver].recv;
+      if (reduces(collective)) std::fill_n(output, counts[0][receiver], 0.0F);
+      for (std::size_t sender = 0; sender < counts.size(); ++sender) {
         const float* input = step.ranks[sender].memory.data() + step.ranks[sender].send;
-        if (call.collective == Collective::kAllreduce) {
-          std::transform(input, input + call.count, output, output, std::plus());
-        } else if (call.collective == Collective::kAllgather) {
-          const Range part = step.parts[sender];
-          std::copy_n(input, part.bytes / sizeof(float), output + part.offset / sizeof(float));
-        } else if (sender == call.root) {
-          std::copy_n(input, call.count, output);
+        for (std::size_t earlier = 0; sends_parts && earlier < receiver; ++earlier) input += counts[sender][earlier];
+        if (reduces(collective)) {
+          std::transform(input, input + counts[sender][receiver], output, output, std::plus());
+        } else {
+          output = std::copy_n(input, counts[sender][receiver], output);
         }
       }
     }

@@ -1,186 +1,158 @@
-// A group of ranks, and the state that its calls share.
+// The communicator.
 #pragma once
 
-#include <atomic>
-#include <chrono>
-#include <exception>
-#include <memory>
-#include <mutex>
-#include <optional>
+#include <map>
+#include <numeric>
+#include <set>
+#include <vector>
 
-#include "yali/cpu/executor.hpp"
-#include "yali/executor.hpp"
+#include "yali/bootstrap/message_bootstrap.hpp"
+#include "yali/cpu/queue.hpp"
+#include "yali/group.hpp"
+#include "yali/operation.hpp"
 
 namespace yali {
-
-/// The GPU that holds a call's buffers, and the stream to queue the call on.
-struct Gpu {
-  int device;
-  CudaStream stream;
-};
-
-struct CallOptions {
-  std::optional<Gpu> gpu = std::nullopt;                            // without it the buffers are in host memory
-  std::optional<std::chrono::milliseconds> timeout = std::nullopt;  // instead of the group's
-};
-
-struct CommOptions {
-  std::chrono::milliseconds timeout = std::chrono::minutes(30);
-  /// The job's ranks on this machine, if more than the group's. Those that share a GPU share its blocks.
-  int ranks_on_machine = 0;
-};
-
-class Comm;
-
 namespace detail {
-inline void run(Comm& comm, const Call& call, const CallOptions& options);
 
-/// Out-of-range timeouts would overflow in nanoseconds.
-inline Timeout bounded(std::chrono::milliseconds timeout) {
-  return std::clamp<std::chrono::milliseconds>(timeout, {}, std::chrono::years(100));
-}
+struct CommState {
+  std::shared_ptr<Group> group;     // for one rank of several processes...
+  std::unique_ptr<LocalTeam> team;  // ...or for all ranks of one
+  std::vector<int> devices;         // the team's
+  CommOptions options;
+  std::exception_ptr construction_failure;
+
+  std::mutex mutex;
+  std::map<std::vector<int>, int> subgroups_made;
+  std::shared_ptr<CUstream_st> side_stream;
+  HostQueue queue;  // last, so that its calls end while the rest is still there
+
+  /// The group, if it can take a call.
+  Group& usable_group() const {
+    if (construction_failure) std::rethrow_exception(construction_failure);
+    if (!group)
+      throw InvalidArgument(
+          "`comm` holds several GPUs of one process, and takes only an allreduce with buffers for each");
+    group->check();
+    return *group;
+  }
+};
+
 }  // namespace detail
 
-/// Safe to use from several threads. CPU calls and GPU calls are ordered independently of each other.
+/// A constructor does not throw: check ok(). Any number of threads may use a communicator.
 class Comm {
  public:
-  /// Waits for every rank. A workspace is allocated at the first call on its type of device.
-  explicit Comm(std::unique_ptr<Bootstrap> bootstrap, const CommOptions& options = {})
-      : timeout_(options.timeout),
-        ranks_on_machine_(options.ranks_on_machine),
-        roster_(std::move(bootstrap), detail::bounded(options.timeout)) {}
-
-  [[nodiscard]] int rank() const { return roster_.rank(); }
-  [[nodiscard]] int size() const { return roster_.size(); }
-
-  /// The GPU of the group's first GPU call, which all later ones must use too.
-  [[nodiscard]] std::optional<int> device() const {
-    const int device = device_index_;
-    return device < 0 ? std::nullopt : std::optional(device);
+  /// One process drives these GPUs, a rank each. A GPU may be named more than once.
+  Comm(int first_device, int second_device) : Comm(std::vector{first_device, second_device}) {}
+  Comm(std::initializer_list<int> devices, const CommOptions& options = {}) : Comm(std::vector(devices), options) {}
+  explicit Comm(const std::vector<int>& devices, const CommOptions& options = {}) {
+    construct(options, [&] {
+      if (detail::gpu_runtime == nullptr) throw InvalidArgument(detail::kNoKernels);
+      state_->team = detail::gpu_runtime->connect_locally(devices);
+      state_->devices = devices;
+    });
   }
 
-  void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
+  /// This process is one rank of those that the bootstrap connects. It waits for all of them.
+  explicit Comm(std::unique_ptr<Bootstrap> bootstrap, const CommOptions& options = {}) {
+    join([&] { return std::move(bootstrap); }, options);
+  }
 
-  /// Throws if a call has failed or the group was aborted. A GPU call shows here once its kernel has given up.
-  void check() {
-    const std::lock_guard lock(state_);
-    if (failure_) std::rethrow_exception(failure_);
+  /// False if the construction or any call has failed. Every later call then throws that error.
+  [[nodiscard]] bool ok() const { return error().empty(); }
+
+  /// Why ok() is false, or nothing.
+  [[nodiscard]] std::string error() const {
     try {
-      if (device_.executor) device_.executor->check();
-    } catch (const Error&) {
-      fail_locked(std::current_exception(), &device_);
-      throw;
+      state().team ? state_->team->check() : static_cast<void>(state_->usable_group());
+      return {};
+    } catch (const std::exception& failure) {
+      return failure.what();
     }
   }
 
-  /// Makes a stream of the group's GPU wait for the GPU calls made so far, graph replays aside.
-  void follow(CudaStream stream) {
-    const std::lock_guard lock(device_.calls);
-    if (device_.executor) device_.executor->follow(stream);
+  /// Both are 0 if the construction has failed.
+  [[nodiscard]] int rank() const { return state().group ? state_->group->rank() : 0; }
+  [[nodiscard]] int size() const {
+    return state().group ? state_->group->size() : static_cast<int>(state_->devices.size());
   }
 
-  /// Makes the waiting and later calls of every rank fail. It does not wait.
+  /// Makes the waiting and later calls fail. It does not wait.
   void abort() {
-    const std::lock_guard lock(state_);
-    fail_locked(std::make_exception_ptr(AbortError(detail::join("rank ", rank(), " aborted the group"))), nullptr);
+    if (state().group) state_->group->abort();
+    if (state_->team) state_->team->abort();
   }
 
-  /// Lets running calls end and frees the workspaces, as the destructor does. Later calls throw.
-  /// If a GPU call failed and nothing has thrown that yet, this does.
-  void close() {
-    const std::scoped_lock calls(host_.calls, device_.calls);
-    closed_ = true;
-    std::unique_lock lock(state_);
-    const bool failed_before = failure_ != nullptr;
-    lock.unlock();
-    // An abort can still reach the executors while this waits, and they are freed outside the lock.
-    std::exception_ptr unseen;
-    try {
-      if (device_.executor) device_.executor->synchronize();
-      check();
-    } catch (const Error&) {
-      if (!failed_before) unseen = std::current_exception();
+  /// The communicator of these ranks, numbered in this order. Only they call it.
+  [[nodiscard]] Comm subgroup(const std::vector<int>& ranks) {
+    detail::Group& parent = state().usable_group();
+    for (const int member : ranks) detail::check_rank(member, size(), "`ranks`: rank");
+    const auto me = std::ranges::find(ranks, rank());
+    if (me == ranks.end() || std::set(ranks.begin(), ranks.end()).size() != ranks.size()) {
+      throw InvalidArgument(detail::join("`ranks` must hold this rank (", rank(), "), and no rank twice"));
     }
-    lock.lock();
-    const std::unique_ptr<detail::Executor> freed[] = {std::move(host_.executor), std::move(device_.executor)};
+    const int index = static_cast<int>(me - ranks.begin());
+    std::unique_lock lock(state_->mutex);
+    std::string name = detail::join("subgroup ", ++state_->subgroups_made[ranks], " of");
     lock.unlock();
-    if (unseen) std::rethrow_exception(unseen);
+    for (const int member : ranks) name += detail::join(" ", member);
+
+    Comm child(std::make_unique<detail::MessageBootstrap>(parent.messenger(), ranks, index, name),
+               {state_->options.timeout, parent.ranks_on_machine()});
+    if (const auto& group = child.state_->group) {
+      // From here on it needs nothing of its parent.
+      std::vector<int> everyone(ranks.size());
+      std::iota(everyone.begin(), everyone.end(), 0);
+      group->roster().continue_with(
+          std::make_unique<detail::MessageBootstrap>(group->messenger(), everyone, index, "set-up"));
+    }
+    return child;
+  }
+
+  /// Every rank calls it. Those of one color form a communicator, ordered by key and then by rank.
+  [[nodiscard]] Comm split(int color, int key = 0) {
+    detail::Group& group = state().usable_group();
+    std::vector<std::array<int, 2>> all(size(), {color, key});
+    const detail::Operation gather = detail::parted_operation(detail::Collective::kAllgather, DataType::kInt32,
+                                                              detail::equal_parts(sizeof(all[0]), size()), rank());
+    state_->queue.run([&] {
+      group.run(gather.call({detail::bytes_at(&all[rank()]), detail::bytes_at(all.data())}), {});
+    });
+    std::vector<int> members;
+    for (int member = 0; member < size(); ++member) {
+      if (all[member][0] == color) members.push_back(member);
+    }
+    std::ranges::stable_sort(members, {}, [&](int member) { return all[member][1]; });
+    return subgroup(members);
+  }
+
+  /// The library's own.
+  [[nodiscard]] detail::CommState& state() const {
+    if (!state_) throw InvalidArgument("`comm` has been moved from");
+    return *state_;
+  }
+
+ protected:
+  struct Unjoined {};
+  explicit Comm(Unjoined /*tag*/) {}
+
+  template <class MakeBootstrap>
+  void join(MakeBootstrap make_bootstrap, const CommOptions& options) {
+    construct(options, [&] { state_->group = std::make_shared<detail::Group>(make_bootstrap(), options); });
   }
 
  private:
-  friend void detail::run(Comm& comm, const detail::Call& call, const CallOptions& options);
-
-  struct Side {
-    std::mutex calls;                            // held for a whole call
-    std::unique_ptr<detail::Executor> executor;  // changes only under both `calls` and `state_`
-  };
-
-  void run(const detail::Call& call, const CallOptions& options) {
-    Side& side = options.gpu ? device_ : host_;
-    const detail::Timeout timeout = detail::bounded(options.timeout.value_or(timeout_));
-    const std::lock_guard calls(side.calls);
-    check();
-    if (closed_) throw AbortError("the group was destroyed");
-    if (options.gpu) check_gpu(options.gpu->device);
+  template <class Body>
+  void construct(const CommOptions& options, Body body) {
+    state_->options = options;
     try {
-      if (!side.executor) connect(side, options.gpu, timeout);
-      side.executor->run(call, options.gpu ? options.gpu->stream : nullptr, timeout);
-    } catch (const InvalidArgument&) {
-      throw;
-    } catch (...) {
-      const std::lock_guard lock(state_);
-      fail_locked(std::current_exception(), options.gpu ? nullptr : &host_);
-      throw;
+      body();
+    } catch (const Error&) {
+      state_->construction_failure = std::current_exception();
     }
   }
 
-  void check_gpu(int device) const {
-    using detail::join;
-    if (detail::connect_cuda == nullptr) {
-      throw InvalidArgument("this program has no GPU kernels: compile a file that includes yali.hpp with nvcc");
-    }
-    if (size() > detail::kMaxDeviceRanks) {
-      throw InvalidArgument(join("GPU calls take at most ", detail::kMaxDeviceRanks, " ranks; the group has ", size()));
-    }
-    if (device_.executor && device != device_index_) {
-      throw InvalidArgument(join("the data is on cuda:", device, ", but rank ", rank(),
-                                 " of this group uses cuda:", device_index_.load(), ", the GPU of its first call"));
-    }
-  }
-
-  void connect(Side& side, const std::optional<Gpu>& gpu, detail::Timeout timeout) {
-    std::unique_ptr<detail::Executor> executor =
-        gpu ? detail::connect_cuda(roster_, gpu->device, ranks_on_machine_, timeout)
-            : std::make_unique<detail::cpu::HostExecutor>(roster_, timeout);
-    const std::lock_guard lock(state_);
-    side.executor = std::move(executor);
-    if (gpu) device_index_ = gpu->device;
-    if (!failure_) return;
-    side.executor->abort();  // the group failed meanwhile
-    std::rethrow_exception(failure_);
-  }
-
-  /// Peers may be waiting on either side. A side whose own lanes failed has told them already.
-  void fail_locked(const std::exception_ptr& failure, const Side* told) {
-    if (failure_) return;
-    failure_ = failure;
-    roster_.abort();
-    for (const Side* side : {&host_, &device_}) {
-      if (side != told && side->executor) side->executor->abort();
-    }
-  }
-
-  std::atomic<std::chrono::milliseconds> timeout_;
-  int ranks_on_machine_;
-  detail::Roster roster_;
-  std::atomic<int> device_index_ = -1;
-  bool closed_ = false;  // changes only under both sides' `calls`
-  std::mutex state_;     // never held while waiting for a peer
-  std::exception_ptr failure_;
-  Side host_;
-  Side device_;
+  std::unique_ptr<detail::CommState> state_ = std::make_unique<detail::CommState>();
 };
-
-inline void detail::run(Comm& comm, const Call& call, const CallOptions& options) { comm.run(call, options); }
 
 }  // namespace yali

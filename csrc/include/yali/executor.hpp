@@ -28,8 +28,4 @@ class Executor {
   virtual void abort() = 0;
 };
 
-/// Set when any file of the program includes yali.hpp under nvcc. The others then need no CUDA headers.
-inline std::unique_ptr<Executor> (*connect_cuda)(Roster& roster, int device, int ranks_on_machine,
-                                                 Timeout timeout) = nullptr;
-
 }  // namespace yali::detail

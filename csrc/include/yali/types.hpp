@@ -46,6 +46,10 @@ enum class DataType : std::uint8_t {
 
 enum class Op : std::uint8_t { kSum, kAvg, kPremulSum, kProduct, kMin, kMax, kBitAnd, kBitOr, kBitXor };
 
+/// Flash suits small messages and Stream large ones. In two hops, each rank relays a slice of the message;
+/// only allreduce, reduce and broadcast can. All give the same bits.
+enum class Algorithm : std::uint8_t { kAuto, kFlash, kFlashTwoHops, kStream, kStreamTwoHops };
+
 namespace detail {
 
 struct TypeFacts {

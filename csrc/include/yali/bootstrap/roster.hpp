@@ -12,6 +12,7 @@
 #include <type_traits>
 
 #include "yali/bootstrap/bootstrap.hpp"
+#include "yali/memory/shared_memory.hpp"
 #include "yali/protocol/layout.hpp"
 #include "yali/protocol/report.hpp"
 #include "yali/version.hpp"
@@ -25,13 +26,15 @@ struct Identity {
   char host[72];
   char boot_id[40];
   pid_t pid;
+  SharedMemory::Handle inbox;  // where peers leave messages; see cpu/messenger.hpp
 
-  static Identity mine() {
+  static Identity mine(const SharedMemory& inbox) {
     Identity me{};
     std::strncpy(me.version, kVersion, sizeof(me.version) - 1);
     gethostname(me.host, sizeof(me.host) - 1);
     std::ifstream("/proc/sys/kernel/random/boot_id").getline(me.boot_id, sizeof(me.boot_id));
     me.pid = getpid();
+    me.inbox = inbox.handle();
     return me;
   }
 };
@@ -43,7 +46,7 @@ class Roster {
     if (size_ < 1 || size_ > kMaxHostRanks) {
       throw InvalidArgument(join("a group has 1 to ", kMaxHostRanks, " ranks, not ", size_));
     }
-    members_ = agree("identity", timeout, Identity::mine);
+    members_ = agree("identity", timeout, [&] { return Identity::mine(inbox_.emplace()); });
     for (int peer = 1; peer < size_; ++peer) {
       const Identity& first = members_[0];
       const Identity& other = members_[peer];
@@ -60,6 +63,20 @@ class Roster {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] const Identity& member(int rank) const { return members_[rank]; }
+
+  /// Later set-ups use this bootstrap.
+  void continue_with(std::unique_ptr<Bootstrap> bootstrap) { bootstrap_ = std::move(bootstrap); }
+
+  /// Maps memory that `rank` owns, with at least the given parts of it allocated.
+  [[nodiscard]] HostMapping map(int rank, const SharedMemory::Handle& handle, std::size_t bytes,
+                                std::initializer_list<Range> allocated = {}) const {
+    try {
+      return SharedMemory::map(rank == rank_ ? "self" : join(members_[rank].pid), handle, bytes, allocated);
+    } catch (const SetupError& error) {
+      throw SetupError(join("cannot share memory with rank ", rank, " (", reason(error),
+                            "). It must be running, as the same user and in the same PID namespace"));
+    }
+  }
 
   /// Ends a set-up that is waiting for peers, from any thread.
   void abort() { aborted_ = true; }
@@ -127,6 +144,7 @@ class Roster {
   int rank_;
   int size_;
   std::atomic<bool> aborted_ = false;
+  std::optional<SharedMemory> inbox_;
   std::vector<Identity> members_;
 };
 

@@ -18,7 +18,7 @@ class HostExecutor final : public Executor {
     const auto handles = roster.agree("CPU workspace", timeout, [&] { return own.emplace(bytes).handle(); });
     roster.all_succeed("CPU mapping", timeout, [&] {
       for (int rank = 0; rank < roster.size(); ++rank) {
-        mappings_.push_back(rank == rank_ ? own->map(bytes) : map_peer(roster, rank, handles[rank], bytes));
+        mappings_.push_back(roster.map(rank, handles[rank], bytes));
         workspaces_[rank] = mappings_.back().get();
       }
     });
@@ -45,15 +45,6 @@ class HostExecutor final : public Executor {
   }
 
  private:
-  static HostMapping map_peer(const Roster& roster, int peer, const SharedMemory::Handle& handle, std::size_t bytes) {
-    try {
-      return SharedMemory::map(roster.member(peer).pid, handle, bytes);
-    } catch (const SetupError& error) {
-      throw SetupError(join("cannot share memory with rank ", peer, " (", reason(error),
-                            "). Ranks must run as the same user and in the same PID namespace"));
-    }
-  }
-
   int rank_;
   Setting setting_;
   Mailbox mailbox_{};

@@ -1,4 +1,4 @@
-// A lane that is one CPU thread. protocol/collectives.hpp describes its primitives.
+// A lane that is one CPU thread. protocol/lane.hpp describes its primitives.
 #pragma once
 
 #include <array>
@@ -6,7 +6,8 @@
 
 #include "yali/cpu/reduce.hpp"
 #include "yali/cpu/waiting.hpp"
-#include "yali/protocol/collectives.hpp"
+#include "yali/protocol/exchanges.hpp"
+#include "yali/protocol/reductions.hpp"
 #include "yali/protocol/turn.hpp"
 
 namespace yali::detail::cpu {
@@ -52,19 +53,19 @@ class Lane {
   }
 
   template <Wire kWire, class PieceOf>
-  void gather(Boxes<kWire> boxes, std::byte* to, PieceOf piece_of, bool reduced) {
+  void gather(Boxes<kWire> boxes, std::byte* to, PieceOf piece_of, Sent sent) {
     each_peer([&](int peer) {
       const Piece piece = piece_of(peer);
       if constexpr (in_place(Boxes<kWire>{})) {
-        if (reduced) return copy(to + piece.offset, link.box(boxes, link.rank(), peer), piece.bytes);
+        if (sent == Sent::kReduced) return copy(to + piece.offset, link.box(boxes, link.rank(), peer), piece.bytes);
       }
-      take(boxes, peer, true, to + piece.offset, piece.bytes);
+      take(boxes, peer, sent != Sent::kScattered, to + piece.offset, piece.bytes);
     });
   }
 
   template <Wire kWire>
   void reduce(Boxes<kWire> boxes, const std::byte* own, std::byte* to, std::size_t bytes, bool shared,
-              const std::type_identity_t<Boxes<kWire>>* onward) {
+              const std::type_identity_t<Boxes<kWire>>* onward, int only) {
     std::array<const std::byte*, kMaxHostRanks> sources;
     sources[link.rank()] = own;
     each_peer([&](int peer) { sources[peer] = receive(boxes, peer, shared, bytes); });
@@ -72,10 +73,14 @@ class Lane {
     const Fingerprint& call = link.task->fingerprint;
     const Reducer reducer(call.type, call.op, link.ranks(), factors());
     if constexpr (in_place(Boxes<kWire>{})) {
+      if (only != kNobody) return reducer(sources.data(), bytes, link.box(*onward, only, link.rank()));
       std::array<std::byte*, kMaxHostRanks> answers;
       std::size_t count = 0;
       if (onward != nullptr) each_peer([&](int peer) { answers[count++] = link.box(*onward, peer, link.rank()); });
       reducer(sources.data(), bytes, to, {answers.data(), count});
+    } else if (only != kNobody) {
+      reducer(sources.data(), bytes, own_box(boxes));
+      put(*onward, only, own_box(boxes), bytes);
     } else {
       reducer(sources.data(), bytes, to);
       if (onward != nullptr) share(*onward, to, nullptr, bytes, kNobody);
@@ -115,10 +120,14 @@ class Lane {
   void give_up(const Suspicion& suspicion) { gives_up<Memory>(link, suspicion); }
   double* factors() { return factors_.data(); }
 
- private:
   static void copy(std::byte* to, const std::byte* from, std::size_t bytes) {
     if (bytes != 0) std::memcpy(to, from, bytes);
   }
+
+ private:
+  /// Scratch space that no peer uses.
+  std::byte* own_box(StreamBoxes boxes) { return link.box(boxes, link.rank(), link.rank()); }
+  std::byte* own_box(FlashBoxes /*boxes*/) { return reinterpret_cast<std::byte*>(unpacked_[link.rank()]); }
 
   template <Wire kWire>
   static constexpr bool in_place(Boxes<kWire> /*boxes*/) {
@@ -172,6 +181,8 @@ bool run_lane(const Link& link, const Range* parts) {
   const auto run = [&]<class Schedule>(Schedule /*schedule*/) {
     if (link.task->fingerprint.collective == Collective::kAllreduce) {
       allreduce<Schedule>(lane);
+    } else if (reduces(link.task->fingerprint.collective)) {
+      reduce_to_owners<Schedule>(lane, parts);
     } else {
       exchange<Schedule>(lane, parts);
     }

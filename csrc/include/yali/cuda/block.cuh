@@ -4,7 +4,7 @@
 #pragma once
 
 #include "yali/cuda/reduce.cuh"
-#include "yali/protocol/failure.hpp"
+#include "yali/protocol/lane.hpp"
 
 namespace yali::detail::cuda {
 
@@ -90,6 +90,11 @@ class Block {
  protected:
   [[nodiscard]] __device__ __forceinline__ ReduceArguments reduce_arguments() {
     return {link.task->fingerprint.type, link.task->fingerprint.op, link.ranks(), factors()};
+  }
+
+  /// Whether the peer of this turn gets what is shared with all but `skip`, or with `only`.
+  [[nodiscard]] __device__ __forceinline__ bool receives(int turn, int skip, int only) const {
+    return (skip == kNobody || link.peer(turn) != skip) && (only == kNobody || link.peer(turn) == only);
   }
 
   /// Calls body with the smallest of the compiled tree widths that holds all ranks.

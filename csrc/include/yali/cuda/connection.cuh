@@ -37,6 +37,44 @@ inline GpuBudget budget_of(const std::vector<GpuFacts>& ranks) {
   return budget;
 }
 
+inline GpuFacts describe_gpu(int device, const LoadedKernels& loaded, int ranks_on_machine) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, device), "query the GPU");
+  int visible = 0;
+  check(cudaGetDeviceCount(&visible), "count the GPUs");
+  const auto multiprocessors = static_cast<std::uint32_t>(properties.multiProcessorCount);
+  return {std::bit_cast<decltype(GpuFacts::uuid)>(properties.uuid), multiprocessors,
+          multiprocessors * loaded.blocks_per_multiprocessor, static_cast<std::uint32_t>(visible),
+          static_cast<std::uint32_t>(ranks_on_machine)};
+}
+
+/// Queues the write of one word into every rank's header.
+inline void mark_all(const Workspaces& workspaces, std::uint32_t ranks, std::size_t offset, std::uint64_t value,
+                     cudaStream_t stream) {
+  const cudaLaunchConfig_t config{dim3(1), dim3(ranks), 0, stream, nullptr, 0};
+  check(cudaLaunchKernelEx(&config, mark_kernel<>, workspaces, offset, value), "write to the peers' GPU memory");
+}
+
+inline constexpr std::uint64_t kProof = 0x79616c69;
+
+inline void write_proofs(const Workspaces& workspaces, std::uint32_t ranks, int rank, cudaStream_t stream) {
+  mark_all(workspaces, ranks, offsetof(Header, proof) + rank * sizeof(kProof), kProof, stream);
+  check(cudaStreamSynchronize(stream), "write to the peers' GPU memory");
+}
+
+/// Some systems report peer access and then drop the writes.
+inline void read_proofs(const DeviceMemory& workspace, std::uint32_t ranks, cudaStream_t stream) {
+  Header header{};
+  check(cudaMemcpyAsync(&header, workspace.get(), sizeof(header), cudaMemcpyDeviceToHost, stream), "read GPU memory");
+  check(cudaStreamSynchronize(stream), "read GPU memory");
+  for (std::uint32_t rank = 0; rank < ranks; ++rank) {
+    if (header.proof[rank] != kProof) {
+      throw SetupError(join("cannot share GPU memory with rank ", rank,
+                            ": its test write never arrived. Check the machine's IOMMU and PCIe ACS settings"));
+    }
+  }
+}
+
 class Connection {
  public:
   Connection(Roster& roster, int device, int ranks_on_machine, Timeout timeout)
@@ -47,7 +85,7 @@ class Connection {
       on_device.emplace(device);
       stream_ = make_stream();
       loaded_ = load_kernels();
-      return describe_gpu(ranks_on_machine);
+      return describe_gpu(device, loaded_, ranks_on_machine);
     });
     setting_ = device_setting(roster.size(), budget_of(gpus));
 
@@ -62,10 +100,10 @@ class Connection {
             rank == rank_ ? workspace_.get() : peers_.emplace_back(map_peer(handles[rank], rank)).get();
       }
       list_twice(workspaces_.at, roster.size());
-      mark_all(offsetof(Header, proof) + rank_ * sizeof(kProof), kProof);
-      check(cudaStreamSynchronize(stream_.get()), "write to the peers' GPU memory");
+      write_proofs(workspaces_, setting_.layout.ranks, rank_, stream_.get());
     });
-    roster.all_succeed("GPU write test", timeout, [&] { read_proofs(); });
+    roster.all_succeed("GPU write test", timeout,
+                       [&] { read_proofs(workspace_, setting_.layout.ranks, stream_.get()); });
   }
 
   Connection(const Connection&) = delete;
@@ -90,41 +128,13 @@ class Connection {
   [[nodiscard]] const Workspaces& workspaces() const { return workspaces_; }
   [[nodiscard]] Mailbox& mailbox() const { return *mailbox_; }
 
-  /// Writes a word into every rank's header, soon and beside any running call.
-  void mark_all(std::size_t offset, std::uint64_t value) const {
+  /// Tells every rank that this one has aborted, soon and beside any running call.
+  void announce_abort() const {
     const OnDevice on_device(device_);
-    const cudaLaunchConfig_t config{dim3(1), dim3(setting_.layout.ranks), 0, stream_.get(), nullptr, 0};
-    check(cudaLaunchKernelEx(&config, mark_kernel<>, workspaces_, offset, value), "write to the peers' GPU memory");
+    mark_all(workspaces_, setting_.layout.ranks, offsetof(Header, notice), abort_notice(rank_), stream_.get());
   }
 
  private:
-  static constexpr std::uint64_t kProof = 0x79616c69;
-
-  [[nodiscard]] GpuFacts describe_gpu(int ranks_on_machine) const {
-    cudaDeviceProp properties{};
-    check(cudaGetDeviceProperties(&properties, device_), "query the GPU");
-    int visible = 0;
-    check(cudaGetDeviceCount(&visible), "count the GPUs");
-    const auto multiprocessors = static_cast<std::uint32_t>(properties.multiProcessorCount);
-    return {std::bit_cast<decltype(GpuFacts::uuid)>(properties.uuid), multiprocessors,
-            multiprocessors * loaded_.blocks_per_multiprocessor, static_cast<std::uint32_t>(visible),
-            static_cast<std::uint32_t>(ranks_on_machine)};
-  }
-
-  /// Some systems report peer access and then drop the writes.
-  void read_proofs() const {
-    Header header{};
-    check(cudaMemcpyAsync(&header, workspace_.get(), sizeof(header), cudaMemcpyDeviceToHost, stream_.get()),
-          "read GPU memory");
-    check(cudaStreamSynchronize(stream_.get()), "read GPU memory");
-    for (std::uint32_t rank = 0; rank < setting_.layout.ranks; ++rank) {
-      if (header.proof[rank] != kProof) {
-        throw SetupError(join("cannot share GPU memory with rank ", rank,
-                              ": its test write never arrived. Check the machine's IOMMU and PCIe ACS settings"));
-      }
-    }
-  }
-
   int device_;
   int rank_;
   Setting setting_{};

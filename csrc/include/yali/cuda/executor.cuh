@@ -46,7 +46,7 @@ class DeviceExecutor final : public Executor {
   void abort() override {
     request_abort(connection_->mailbox());
     try {
-      connection_->mark_all(offsetof(Header, notice), abort_notice(rank_));
+      connection_->announce_abort();
     } catch (const Error&) {  // with a broken context the peers learn of it at their timeout
     }
   }
@@ -58,12 +58,5 @@ class DeviceExecutor final : public Executor {
   CallOrder order_;
   Launch launch_{};
 };
-
-inline const bool kRegistered = [] {
-  connect_cuda = [](Roster& roster, int device, int ranks_on_machine, Timeout timeout) -> std::unique_ptr<Executor> {
-    return std::make_unique<DeviceExecutor>(roster, device, ranks_on_machine, timeout);
-  };
-  return true;
-}();
 
 }  // namespace yali::detail::cuda

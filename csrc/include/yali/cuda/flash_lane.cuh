@@ -3,7 +3,7 @@
 
 #include "yali/cuda/block.cuh"
 #include "yali/cuda/reduce.cuh"
-#include "yali/protocol/collectives.hpp"
+#include "yali/protocol/lane.hpp"
 
 namespace yali::detail::cuda {
 
@@ -73,7 +73,7 @@ class FlashLane : public Block {
   }
 
   template <class PieceOf>
-  __device__ __forceinline__ void gather(FlashBoxes boxes, std::byte* to, PieceOf piece_of, bool /*reduced*/) {
+  __device__ __forceinline__ void gather(FlashBoxes boxes, std::byte* to, PieceOf piece_of, Sent /*sent*/) {
     each_tile<kTileBytes>(piece_of, [&](int peer, std::uint32_t offset, Piece tile) {
       wait([&]() -> std::uint64_t {
         Packet arrived[kPerThread] = {};
@@ -92,7 +92,7 @@ class FlashLane : public Block {
   }
 
   __device__ __forceinline__ void reduce(FlashBoxes boxes, const std::byte* own, std::byte* to, std::uint32_t bytes,
-                                         bool /*shared*/, const FlashBoxes* onward) {
+                                         bool /*shared*/, const FlashBoxes* onward, int only) {
     with_width([&](auto width) {
       constexpr int kWidth = decltype(width)::value;
       each_word(bytes, [&](std::uint32_t index) {
@@ -102,12 +102,16 @@ class FlashLane : public Block {
           const std::uint32_t pending = poll_all(link.packet(boxes, 0, link.rank(), index), mine, words);
           if (pending != 0) return pending;
           const std::uint64_t result = Reducer::reduce(words, reduce_arguments());
-          if (onward != nullptr) push<kWidth>(*onward, index, result, kNobody);
-          store_word(to, bytes, index, result);
+          if (onward != nullptr) push<kWidth>(*onward, index, result, kNobody, only);
+          if (only == kNobody) store_word(to, bytes, index, result);
           return pending;
         });
       });
     });
+  }
+
+  __device__ __forceinline__ void copy(std::byte* to, const std::byte* from, std::uint32_t bytes) {
+    each_word(bytes, [&](std::uint32_t index) { store_word(to, bytes, index, load_word(from, bytes, index)); });
   }
 
   __device__ __forceinline__ void forward(FlashBoxes boxes, int sender, std::byte* to, std::uint32_t bytes,
@@ -143,12 +147,13 @@ class FlashLane : public Block {
   }
 
   template <int kWidth = kMaxDeviceRanks>
-  __device__ __forceinline__ void push(FlashBoxes boxes, std::uint32_t index, std::uint64_t word, int skip) {
+  __device__ __forceinline__ void push(FlashBoxes boxes, std::uint32_t index, std::uint64_t word, int skip,
+                                       int only = kNobody) {
     const Packet packet = link.pack(word);
 #pragma unroll
     for (int turn = 1; turn < kWidth; ++turn) {
       if (turn >= link.ranks()) break;
-      if (skip != kNobody && link.peer(turn) == skip) continue;
+      if (!receives(turn, skip, only)) continue;
       Memory::store(*link.packet(boxes, link.rank(), link.rank() + turn, index), packet);
     }
   }

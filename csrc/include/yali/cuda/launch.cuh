@@ -19,6 +19,7 @@ inline LoadedKernels load_kernels() {
   constexpr const char* kAction = "load Yali's kernels (were they built for this GPU's architecture?)";
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, mark_kernel<>), kAction);
+  check(cudaFuncGetAttributes(&attributes, pack_kernel<>), kAction);
   int fewest = std::numeric_limits<int>::max();
   for (const Wire wire : {Wire::kFlash, Wire::kStream}) {
     for (const Kernel kernel : kernels(wire).all()) {

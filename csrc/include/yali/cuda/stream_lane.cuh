@@ -3,7 +3,7 @@
 
 #include "yali/cuda/block.cuh"
 #include "yali/cuda/reduce.cuh"
-#include "yali/protocol/collectives.hpp"
+#include "yali/protocol/lane.hpp"
 
 namespace yali::detail::cuda {
 
@@ -105,17 +105,25 @@ class StreamLane : public Block {
   }
 
   template <class PieceOf>
-  __device__ __forceinline__ void gather(StreamBoxes boxes, std::byte* to, PieceOf piece_of, bool /*reduced*/) {
+  __device__ __forceinline__ void gather(StreamBoxes boxes, std::byte* to, PieceOf piece_of, Sent /*sent*/) {
     each_tile<kStreamTile>(piece_of, [&](int peer, std::uint32_t offset, Piece tile) {
       copy_tile<SlotMemory, UserMemory>(to + tile.offset, link.box(boxes, peer, link.rank()) + offset, tile.bytes);
     });
   }
 
   __device__ __forceinline__ void reduce(StreamBoxes boxes, const std::byte* own, std::byte* to, std::uint32_t bytes,
-                                         bool /*shared*/, const StreamBoxes* onward) {
+                                         bool /*shared*/, const StreamBoxes* onward, int only) {
     in_vectors(boxes, own, to, bytes, [&](const Vector* source, Vector* target, std::uint32_t count) {
-      with_width([&](auto width) { reduce_up_to<decltype(width)::value>(boxes, source, target, count, onward); });
+      with_width([&](auto width) { reduce_up_to<decltype(width)::value>(boxes, source, target, count, onward, only); });
     });
+  }
+
+  __device__ __forceinline__ void copy(std::byte* to, const std::byte* from, std::uint32_t bytes) {
+    if (thread_index() >= kMovers) return;
+#pragma unroll 1
+    for (std::uint32_t done = thread_index() / kWarp * kStreamTile; done < bytes; done += kMoverWarps * kStreamTile) {
+      copy_tile<UserMemory, UserMemory>(to + done, from + done, lesser(kStreamTile, bytes - done));
+    }
   }
 
   __device__ __forceinline__ void forward(StreamBoxes boxes, int sender, std::byte* to, std::uint32_t bytes,
@@ -163,11 +171,11 @@ class StreamLane : public Block {
 
   template <int kBatch>
   __device__ __forceinline__ void deliver(const Vector (&vectors)[kBatch], std::uint32_t first, std::uint32_t count,
-                                          Vector* target, const StreamBoxes* onward, int skip) {
+                                          Vector* target, const StreamBoxes* onward, int skip, int only) {
     if (onward != nullptr) {
 #pragma unroll 1
       for (int turn = 1; turn < link.ranks(); ++turn) {
-        if (skip != kNobody && link.peer(turn) == skip) continue;
+        if (!receives(turn, skip, only)) continue;
         auto* box = reinterpret_cast<Vector*>(link.box(*onward, link.rank(), link.rank() + turn));
         each_of_batch<kBatch>(first, count,
                               [&](int i, std::uint32_t index) { SlotMemory::store(box + index, vectors[i]); });
@@ -185,13 +193,13 @@ class StreamLane : public Block {
       Vector vectors[kBatch] = {};
       each_of_batch<kBatch>(first, count,
                             [&](int i, std::uint32_t index) { vectors[i] = SlotMemory::load(source + index); });
-      deliver(vectors, first, count, target, &onward, skip);
+      deliver(vectors, first, count, target, &onward, skip, kNobody);
     });
   }
 
   template <int kWidth>
   __device__ __forceinline__ void reduce_up_to(StreamBoxes boxes, const Vector* own, Vector* target,
-                                               std::uint32_t count, const StreamBoxes* onward) {
+                                               std::uint32_t count, const StreamBoxes* onward, int only) {
     constexpr int kBatch = kInFlight / kWidth;
     const ReduceArguments arguments = reduce_arguments();
     each_index(count, kBatch * kMovers, [&](std::uint32_t first) {
@@ -213,7 +221,7 @@ class StreamLane : public Block {
       each_of_batch<kBatch>(first, count, [&](int i, std::uint32_t /*index*/) {
         results[i] = {Reducer::reduce(low[i], arguments), Reducer::reduce(high[i], arguments)};
       });
-      deliver(results, first, count, target, onward, kNobody);
+      deliver(results, first, count, target, onward, kNobody, only);
     });
   }
 };

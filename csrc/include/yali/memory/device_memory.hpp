@@ -39,7 +39,7 @@ inline PeerMapping map_peer(const cudaIpcMemHandle_t& handle, int peer) {
 template <class T>
 MappedHost<T> allocate_mapped() {
   void* at = nullptr;
-  check(cudaHostAlloc(&at, sizeof(T), cudaHostAllocMapped), "allocate pinned host memory");
+  check(cudaHostAlloc(&at, sizeof(T), cudaHostAllocMapped | cudaHostAllocPortable), "allocate pinned host memory");
   return MappedHost<T>(new (at) T{});
 }
 

@@ -15,6 +15,7 @@
 #include <utility>
 
 #include "yali/error.hpp"
+#include "yali/protocol/call.hpp"
 
 namespace yali::detail {
 
@@ -50,21 +51,19 @@ class SharedMemory {
     std::uint64_t token;  // part of the memfd's name: a pid from another PID namespace may be a stranger's here
   };
 
-  explicit SharedMemory(std::size_t bytes) {
+  explicit SharedMemory(std::size_t bytes = 0) {
     std::random_device random;
     token_ = std::uint64_t{random()} << 32 | random();
     file_ = Descriptor(memfd_create(name(token_).c_str(), MFD_CLOEXEC));
-    // Reserving the pages now makes a shortage an error here, and not a SIGBUS later.
-    int error = file_.number() < 0 ? errno : EINTR;
-    while (error == EINTR) error = posix_fallocate(file_.number(), 0, static_cast<off_t>(bytes));
-    if (error != 0) throw SetupError(join("cannot allocate ", bytes, " bytes of shared memory: ", explain(error)));
+    if (file_.number() < 0) throw SetupError(join("cannot create shared memory: ", explain(errno)));
+    allocate(file_, {0, bytes});
   }
 
   [[nodiscard]] Handle handle() const { return {file_.number(), token_}; }
 
-  [[nodiscard]] HostMapping map(std::size_t bytes) const { return map_file(file_, bytes); }
-
-  static HostMapping map(pid_t owner, const Handle& handle, std::size_t bytes) {
+  /// `owner` is a folder of /proc. The memory grows to hold `allocated`; only allocated parts may be touched.
+  static HostMapping map(const std::string& owner, const Handle& handle, std::size_t bytes,
+                         std::initializer_list<Range> allocated) {
     const std::string path = join("/proc/", owner, "/fd/", handle.descriptor);
     std::error_code error;
     const std::string target = std::filesystem::read_symlink(path, error).string();
@@ -72,17 +71,24 @@ class SharedMemory {
     if (!target.starts_with("/memfd:" + name(handle.token))) throw SetupError(path + " belongs to another process");
     const Descriptor file(open(path.c_str(), O_RDWR | O_CLOEXEC));
     if (file.number() < 0) throw SetupError(join(path, ": ", explain(errno)));
-    return map_file(file, bytes);
+    for (const Range range : allocated) allocate(file, range);
+    void* at = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.number(), 0);
+    if (at == MAP_FAILED) throw SetupError(join("cannot map ", bytes, " bytes of shared memory: ", explain(errno)));
+    return {static_cast<std::byte*>(at), Unmap{bytes}};
   }
 
  private:
   static std::string name(std::uint64_t token) { return join("yali-", token); }
   static std::string explain(int error) { return std::generic_category().message(error); }
 
-  static HostMapping map_file(const Descriptor& file, std::size_t bytes) {
-    void* at = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.number(), 0);
-    if (at == MAP_FAILED) throw SetupError(join("cannot map ", bytes, " bytes of shared memory: ", explain(errno)));
-    return {static_cast<std::byte*>(at), Unmap{bytes}};
+  /// Reserving the pages makes a shortage an error here, and not a SIGBUS later.
+  static void allocate(const Descriptor& file, Range range) {
+    int error = range.bytes == 0 ? 0 : EINTR;
+    while (error == EINTR) {
+      error = posix_fallocate(file.number(), static_cast<off_t>(range.offset), static_cast<off_t>(range.bytes));
+    }
+    if (error != 0)
+      throw SetupError(join("cannot allocate ", range.bytes, " bytes of shared memory: ", explain(error)));
   }
 
   std::uint64_t token_;

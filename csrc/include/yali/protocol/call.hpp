@@ -10,7 +10,23 @@
 
 namespace yali::detail {
 
-enum class Collective : std::uint8_t { kAllreduce, kBroadcast, kAllgather, kBarrier };
+enum class Collective : std::uint8_t {
+  kAllreduce,
+  kReduce,
+  kReduceScatter,
+  kBroadcast,
+  kAllgather,
+  kBarrier,
+  kGather,
+  kScatter,
+  kAlltoall,
+  kAlltoallv,  // the only one in which a rank does not know every count
+};
+
+YALI_SHARED constexpr bool reduces(Collective collective) { return collective <= Collective::kReduceScatter; }
+
+/// Each peer gets other data.
+YALI_SHARED constexpr bool is_personal(Collective collective) { return collective >= Collective::kGather; }
 
 /// A run of bytes, counted from a buffer's start.
 template <class Length>
@@ -36,7 +52,7 @@ struct Fingerprint {
   DataType type = DataType::kUInt8;
   Op op = Op::kSum;
   std::uint8_t root = 0;
-  std::uint32_t digest = 0;  // of the counts, where each rank has its own
+  std::uint32_t digest = 0;  // of a chosen algorithm, and of the counts where each rank has its own
 };
 
 /// One rank's own arguments.
@@ -50,12 +66,14 @@ struct Buffers {
 struct Call {
   Fingerprint fingerprint;
   Buffers buffers;
-  std::span<const Range> parts;  // allgather: where each rank's data goes in `recv`
+  /// Empty, or where each rank's data goes in `recv`, and then where the data for each rank lies in `send`.
+  std::span<const Range> parts;
+  std::size_t longest_part = 0;  // of any rank; in an alltoallv, of this one
+  Algorithm algorithm = Algorithm::kAuto;
 
-  /// The most bytes that one rank contributes.
+  /// The most bytes that one rank has for another.
   [[nodiscard]] std::size_t bytes() const {
-    if (parts.empty()) return fingerprint.count * facts(fingerprint.type).bytes;
-    return std::ranges::max(parts, {}, &Range::bytes).bytes;
+    return parts.empty() ? fingerprint.count * facts(fingerprint.type).bytes : longest_part;
   }
 };
 
@@ -75,6 +93,18 @@ inline std::string describe(const Fingerprint& call) {
       return join("broadcast(", data, ", root ", int{call.root}, ")");
     case Collective::kAllgather:
       return join("all_gather(", data, " in all)");
+    case Collective::kReduce:
+      return join("reduce(", data, ", ", name(call.op), ", root ", int{call.root}, ")");
+    case Collective::kReduceScatter:
+      return join("reduce_scatter(", data, " in all, ", name(call.op), ")");
+    case Collective::kGather:
+      return join("gather(", data, " in all, root ", int{call.root}, ")");
+    case Collective::kScatter:
+      return join("scatter(", data, " in all, root ", int{call.root}, ")");
+    case Collective::kAlltoall:
+      return join("all_to_all(", data, " in all)");
+    case Collective::kAlltoallv:
+      return join("all_to_all(uneven, ", facts(call.type).name, ")");
     case Collective::kBarrier:
       break;
   }

@@ -15,9 +15,10 @@ struct Suspicion {
   bool overlapped = false;
 };
 
-/// `theirs` is the greeting of the other rank, if this lane is the witness of a mismatch.
+/// `mine` and `theirs` are what differed, if this lane is the witness of a mismatch.
 template <class Memory>
-YALI_SHARED void announce(const Link& link, Notice notice, std::uint64_t missing, const Greeting& theirs) {
+YALI_SHARED void announce(const Link& link, Notice notice, std::uint64_t missing, const Greeting& mine,
+                          const Greeting& theirs) {
   Header& header = link.header(link.rank());
   if (Memory::set_lowest_bit(header.reported) != 0) return;
   Report& report = link.seat->mailbox->report;
@@ -25,9 +26,8 @@ YALI_SHARED void announce(const Link& link, Notice notice, std::uint64_t missing
   report.missing = missing;
   report.timeout_ns = link.task->timeout_ns;
   report.mine = link.task->fingerprint;
-  if (notice.cause == Cause::kMismatch) {
+  if (notice.cause == Cause::kMismatch || notice.cause == Cause::kCounts) {
     // A lane that has no counterpart on the other rank can learn the two calls only from the witness.
-    const auto mine = bits_as<Greeting>(link.task->fingerprint);
     std::uint64_t* words = link.header(notice.witness).mismatch;
     if (notice.witness == link.rank()) {
       Memory::store(words[0], mine.words[0]);
@@ -78,7 +78,7 @@ YALI_SHARED bool gives_up(const Link& link, const Suspicion& suspicion) {
       return false;
     }
   }
-  announce<Memory>(link, notice, missing, theirs);
+  announce<Memory>(link, notice, missing, bits_as<Greeting>(link.task->fingerprint), theirs);
   return true;
 }
 

@@ -42,6 +42,7 @@ struct LaneState {
 struct alignas(kLine) Control {
   Packet greeting[2];  // the fingerprint
   Packet factor;       // under Op::kPremulSum
+  Packet lengths[2];   // in an alltoallv: the bytes for this receiver, and the sender's longest part
   std::uint64_t step;  // Stream's progress, under the call's flag
 };
 

@@ -46,23 +46,36 @@ inline Plan split(const Call& call, const Layout& layout, Wire wire, bool two_ho
 inline Plan choose_plan(const Call& call, const Layout& layout, const Tuning& tuning) {
   const std::size_t bytes = call.bytes();
   const Collective collective = call.fingerprint.collective;
-  const bool relays = collective == Collective::kAllreduce ||
-                      (collective == Collective::kBroadcast && tuning.relays_broadcast && layout.ranks > 2);
-  const auto fits_flash = [&](bool two_hops) {
-    return bytes <= std::size_t{layout.lanes} * layout.flash_box * slices(call, layout, two_hops);
+  const bool can_relay = collective == Collective::kAllreduce || collective == Collective::kReduce ||
+                         (collective == Collective::kBroadcast && layout.ranks > 1);
+  const auto flash_capacity = [&](bool two_hops) {
+    return std::size_t{layout.lanes} * layout.flash_box * slices(call, layout, two_hops);
   };
-  const auto spread = [&](Wire wire, bool two_hops, std::size_t bytes_per_lane) {
-    return split(call, layout, wire, two_hops,
-                 std::clamp<std::size_t>(divide_up(bytes, bytes_per_lane), 1, layout.lanes));
+  const auto spread = [&](Wire wire, bool two_hops) {
+    const std::size_t per_lane = wire == Wire::kFlash ? std::min(kFlashLaneBytes, layout.flash_box) : kStreamLaneBytes;
+    return split(call, layout, wire, two_hops, std::clamp<std::size_t>(divide_up(bytes, per_lane), 1, layout.lanes));
   };
 
-  if (fits_flash(false) && bytes <= tuning.flash_one_hop) {
-    return spread(Wire::kFlash, false, std::min(kFlashLaneBytes, layout.flash_box));
+  if (collective == Collective::kAlltoallv) {
+    // No rank knows the longest part, so nothing that they share may depend on it; see alltoallv.hpp.
+    const std::size_t chunks = divide_up(bytes, std::size_t{layout.lanes} * layout.stream_box);
+    return {Wire::kStream,    false, layout.lanes, static_cast<std::uint32_t>(chunks), layout.stream_box,
+            layout.stream_box};
   }
-  if (fits_flash(relays) && bytes <= tuning.flash_two_hops) {
-    return spread(Wire::kFlash, relays, std::min(kFlashLaneBytes, layout.flash_box));
+  if (call.algorithm != Algorithm::kAuto) {
+    const bool two_hops =
+        can_relay && (call.algorithm == Algorithm::kFlashTwoHops || call.algorithm == Algorithm::kStreamTwoHops);
+    if (call.algorithm >= Algorithm::kStream) return spread(Wire::kStream, two_hops);
+    if (bytes <= flash_capacity(two_hops)) return spread(Wire::kFlash, two_hops);
+    throw InvalidArgument(
+        join("`algorithm`: Flash takes at most ", flash_capacity(two_hops), " bytes here, not ", bytes));
   }
-  return spread(Wire::kStream, relays && bytes > tuning.stream_one_hop, kStreamLaneBytes);
+
+  const bool relays =
+      can_relay && (collective != Collective::kBroadcast || (tuning.relays_broadcast && layout.ranks > 2));
+  if (bytes <= std::min(flash_capacity(false), tuning.flash_one_hop)) return spread(Wire::kFlash, false);
+  if (bytes <= std::min(flash_capacity(relays), tuning.flash_two_hops)) return spread(Wire::kFlash, relays);
+  return spread(Wire::kStream, relays && bytes > tuning.stream_one_hop);
 }
 
 }  // namespace yali::detail

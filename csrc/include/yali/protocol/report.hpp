@@ -10,13 +10,13 @@
 
 namespace yali::detail {
 
-enum class Cause : std::uint8_t { kNone, kTimeout, kMismatch, kOverlap, kAbort };
+enum class Cause : std::uint8_t { kNone, kTimeout, kMismatch, kCounts, kOverlap, kAbort };
 
 /// What a rank that gives up leaves in every workspace's header, as one word.
 struct Notice {
   Cause cause;
   std::uint8_t witness;  // the rank that saw the cause first
-  std::uint8_t other;    // under kMismatch, the rank whose call differed from the witness's
+  std::uint8_t other;    // under kMismatch and kCounts, the rank whose call differed from the witness's
 
   [[nodiscard]] YALI_SHARED std::uint64_t word() const {
     return std::uint64_t{other} << 16 | std::uint64_t{witness} << 8 | static_cast<std::uint64_t>(cause);
@@ -35,7 +35,7 @@ struct Report {
   std::uint64_t missing;  // a bit for each rank that this lane still awaited
   std::uint64_t timeout_ns;
   Fingerprint mine;
-  Fingerprint mismatch[2];  // the witness's call and the other's
+  Fingerprint mismatch[2];  // the witness's call and the other's; under kCounts, the bytes expected and sent
 };
 
 /// Shared between a rank's lanes and its host thread. For a GPU it lies in mapped host memory.
@@ -71,8 +71,11 @@ inline std::string name_ranks(std::uint64_t ranks) {
       const std::string seen = describe(report.mismatch[0]);
       const std::string other = describe(report.mismatch[1]);
       throw MismatchError(join("rank ", int{report.notice.other}, " called ", other, ", rank ", witness, " called ",
-                               seen, other == seen ? " with other counts for each rank" : ""));
+                               seen, other == seen ? " with other counts or another algorithm" : ""));
     }
+    case Cause::kCounts:
+      throw MismatchError(join(failed, "rank ", int{report.notice.other}, " sends ", report.mismatch[1].count,
+                               " bytes to rank ", witness, ", which expects ", report.mismatch[0].count));
     case Cause::kOverlap:
       throw MismatchError(join(failed, "two calls of the group ran at once on rank ", witness,
                                ". Order a CUDA graph's replay after the group's earlier calls, and before its next"));

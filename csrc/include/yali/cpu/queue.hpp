@@ -8,11 +8,11 @@
 #include <mutex>
 #include <thread>
 
-namespace yali_torch {
+namespace yali::detail {
 
-/// Asynchronous calls run on a thread that starts with the first of them. So do their futures' callbacks.
+/// Asynchronous calls run on a thread that starts with the first of them. So do their completion callbacks.
 /// A call made by such a callback runs there and then: it may be waited for, and it keeps the place in
-/// the order that it would have had if the future had been complete before the callback was added.
+/// the order that it would have had if the first call had ended before the callback was added.
 class HostQueue {
  public:
   HostQueue() = default;
@@ -112,4 +112,4 @@ class HostQueue {
   std::thread worker_;
 };
 
-}  // namespace yali_torch
+}  // namespace yali::detail

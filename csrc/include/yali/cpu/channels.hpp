@@ -1,0 +1,132 @@
+// The rings that carry a group's host messages: one per ordered pair of ranks, in the receiver's memory.
+//
+// Every rank names an empty memfd when the group is created. A sender allocates and maps its ring there
+// when it first writes, with no help from the receiver or anyone else.
+#pragma once
+
+#include <vector>
+
+#include "yali/bootstrap/roster.hpp"
+#include "yali/cpu/waiting.hpp"
+
+namespace yali::detail {
+
+/// What a send and a receive must share in order to match.
+struct Envelope {
+  static constexpr std::uint64_t kMessage = 0;
+
+  std::uint64_t context;  // kMessage, or a hash of what the library is using the message for
+  std::int64_t tag;
+
+  bool operator==(const Envelope&) const = default;
+
+  static Envelope internal(const std::string& purpose, std::int64_t tag) {
+    return {std::hash<std::string>()(purpose) | 1, tag};
+  }
+};
+
+struct alignas(64) Frame {
+  enum Kind : std::uint32_t { kWhole, kOffer, kAccept, kData, kPadding };
+
+  Kind kind;
+  std::uint32_t payload;  // bytes that follow this frame
+  Envelope envelope;
+  std::uint64_t offer;
+  std::uint64_t bytes;  // of the whole message
+};
+
+inline constexpr std::size_t kLongestPayload = 32 * kKiB;
+
+/// One thread at a time may read and write.
+class Channels {
+ public:
+  explicit Channels(const Roster& roster) : roster_(roster), inboxes_(roster.size()) {}
+
+  /// False if there is no room.
+  bool write(int peer, const Frame& frame, const std::byte* payload) {
+    Cursors& cursors = inbox(peer).cursors[roster_.rank()];
+    std::byte* ring = ring_of(peer, roster_.rank());
+    std::uint64_t at = cursors.written;
+    const std::size_t to_end = kRingBytes - at % kRingBytes;
+    const std::size_t padding = length(frame) > to_end ? to_end : 0;
+    if (at + padding + length(frame) - cpu::Memory::acquire(cursors.read) > kRingBytes) return false;
+    if (padding != 0) {
+      new (ring + at % kRingBytes)
+          Frame{Frame::kPadding, static_cast<std::uint32_t>(padding - sizeof(Frame)), {}, 0, 0};
+      at += padding;
+    }
+    new (ring + at % kRingBytes) Frame(frame);
+    std::copy_n(payload, frame.payload, ring + at % kRingBytes + sizeof(Frame));
+    cpu::Memory::release(cursors.written, at + length(frame));
+    this->ring(peer);
+    return true;
+  }
+
+  /// Calls handle(peer, frame, payload) for what has arrived. False if nothing has.
+  template <class Handle>
+  bool read(Handle handle) {
+    bool any = false;
+    for (int peer = 0; peer < roster_.size(); ++peer) {
+      Cursors& cursors = inbox(roster_.rank()).cursors[peer];
+      for (const std::uint64_t end = cpu::Memory::acquire(cursors.written); cursors.read != end; any = true) {
+        const std::byte* at = ring_of(roster_.rank(), peer) + cursors.read % kRingBytes;
+        const Frame frame = *reinterpret_cast<const Frame*>(at);
+        if (frame.kind != Frame::kPadding) handle(peer, frame, at + sizeof(Frame));
+        cpu::Memory::release(cursors.read, cursors.read + length(frame));
+      }
+    }
+    return any;
+  }
+
+  void ring(int rank) {
+    Inbox& theirs = inbox(rank);
+    std::atomic_ref(theirs.rings).fetch_add(1);
+    if (std::atomic_ref(theirs.asleep).load() != 0)
+      syscall(SYS_futex, &theirs.rings, FUTEX_WAKE, 1, nullptr, nullptr, 0);
+  }
+
+  // After a first read, one other thread may call these two at any time.
+
+  std::uint32_t rings() { return std::atomic_ref(inbox(roster_.rank()).rings).load(); }
+
+  /// Returns early if the bell has rung since it stood at `rings`.
+  void sleep(std::uint32_t rings, long nanoseconds) {
+    Inbox& mine = inbox(roster_.rank());
+    const timespec longest{.tv_sec = 0, .tv_nsec = nanoseconds};
+    std::atomic_ref(mine.asleep).store(1);
+    syscall(SYS_futex, &mine.rings, FUTEX_WAIT, rings, &longest, nullptr, 0);
+    std::atomic_ref(mine.asleep).store(0);
+  }
+
+ private:
+  static constexpr std::size_t kRingBytes = 256 * kKiB;
+
+  struct Cursors {
+    alignas(kLine) std::uint64_t written;
+    alignas(kLine) std::uint64_t read;
+  };
+
+  struct Inbox {
+    std::uint32_t rings;
+    std::uint32_t asleep;
+    Cursors cursors[kMaxHostRanks];
+  };
+
+  static std::size_t length(const Frame& frame) { return sizeof(Frame) + round_up(frame.payload, sizeof(Frame)); }
+  static std::size_t ring_offset(int sender) { return sizeof(Inbox) + sender * kRingBytes; }
+
+  Inbox& inbox(int owner) {
+    if (!inboxes_[owner]) {
+      inboxes_[owner] = roster_.map(owner, roster_.member(owner).inbox, ring_offset(roster_.size()),
+                                    {{0, sizeof(Inbox)}, {ring_offset(roster_.rank()), kRingBytes}});
+    }
+    return *reinterpret_cast<Inbox*>(inboxes_[owner].get());
+  }
+
+  std::byte* ring_of(int owner, int sender) { return inboxes_[owner].get() + ring_offset(sender); }
+
+  const Roster& roster_;
+  std::vector<HostMapping> inboxes_;
+};
+
+}  // namespace yali::detail

@@ -1,0 +1,234 @@
+// Messages between host buffers: matched by tag, and all making progress together.
+//
+// A short message travels whole and waits at the receiver for its match. A long one is first offered;
+// its data flows once a matching receive has accepted it, so it is never buffered. Whoever posts or
+// waits moves things on, and a thread does so for the rest of the time.
+#pragma once
+
+#include <algorithm>
+#include <deque>
+#include <functional>
+#include <list>
+#include <mutex>
+#include <thread>
+
+#include "yali/cpu/channels.hpp"
+
+namespace yali::detail {
+
+struct Transfer {
+  bool sends;
+  int peer;
+  Envelope envelope;
+  std::byte* data;
+  std::size_t bytes;
+};
+
+class Messenger {
+ public:
+  using Done = std::function<void(std::exception_ptr)>;
+
+  explicit Messenger(const Roster& roster) : rank_(roster.rank()), channels_(roster) {}
+  Messenger(const Messenger&) = delete;
+  Messenger& operator=(const Messenger&) = delete;
+
+  ~Messenger() {
+    abort();
+    progress();
+    if (!thread_.joinable()) return;
+    channels_.ring(rank_);
+    thread_.join();
+  }
+
+  /// Calls `done` once, on any thread, when all the transfers have ended or one has failed.
+  void post(std::span<const Transfer> transfers, Timeout timeout, Done done) {
+    const auto batch =
+        std::make_shared<Batch>(Batch{transfers.size(), Clock::now() + timeout, timeout, std::move(done)});
+    if (transfers.empty()) return batch->done(nullptr);
+    {
+      const std::lock_guard lock(mutex_);
+      for (const Transfer& transfer : transfers) pending_.push_back({transfer, batch});
+    }
+    progress();
+    const std::lock_guard lock(mutex_);
+    if (pending_.empty()) return;
+    if (!thread_.joinable()) thread_ = std::thread([this] { serve(); });
+    channels_.ring(rank_);
+  }
+
+  /// Does what can be done without waiting. False if there was nothing.
+  bool progress() {
+    std::vector<std::shared_ptr<Batch>> ended;
+    std::unique_lock lock(mutex_);
+    bool moved = false;
+    try {
+      if (aborted_ && !failure_) throw AbortError(join("rank ", rank_, " aborted or destroyed the group"));
+      if (!failure_) moved = advance();
+    } catch (...) {
+      failure_ = std::current_exception();
+      failed_ = !aborted_;
+    }
+    std::erase_if(pending_, [&](Pending& pending) {
+      if (pending.state != State::kDone && !failure_) return false;
+      if (pending.state != State::kDone) pending.batch->error = failure_;
+      if (--pending.batch->left == 0) ended.push_back(pending.batch);
+      return true;
+    });
+    lock.unlock();
+    for (const auto& batch : ended) batch->done(batch->error);
+    return moved;
+  }
+
+  /// Fails every transfer, now and later. It takes no lock and runs no callback.
+  void abort() { aborted_ = true; }
+
+  void check() const {
+    if (failed_) std::rethrow_exception(failure_);
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  enum class State { kNew, kOffered, kMatched, kFlowing, kDone };
+
+  struct Batch {
+    std::size_t left;
+    Clock::time_point deadline;
+    Timeout timeout;
+    Done done;
+    std::exception_ptr error = nullptr;
+  };
+
+  struct Pending {
+    Transfer transfer;
+    std::shared_ptr<Batch> batch;
+    State state = State::kNew;
+    std::uint64_t offer = 0;  // the sender's number for a long message
+    std::size_t moved = 0;
+  };
+
+  /// What came before its receive.
+  struct Arrival {
+    int peer;
+    Frame frame;
+    std::vector<std::byte> data;
+  };
+
+  bool advance() {
+    // Earlier arrivals first, so that messages with one tag keep their order.
+    std::erase_if(arrivals_,
+                  [&](const Arrival& arrival) { return match(arrival.peer, arrival.frame, arrival.data.data()); });
+    bool moved =
+        channels_.read([&](int peer, const Frame& frame, const std::byte* data) { handle(peer, frame, data); });
+    full_ = 0;
+    const Clock::time_point now = Clock::now();
+    for (Pending& pending : pending_) {
+      const std::uint64_t peer = rank_bit(pending.transfer.peer);
+      // Behind a frame that found no room, none may overtake.
+      while ((full_ & peer) == 0 && has_frame(pending)) {
+        write_frame(pending) ? static_cast<void>(moved = true) : static_cast<void>(full_ |= peer);
+      }
+      if (pending.state != State::kDone && now >= pending.batch->deadline) {
+        throw TimeoutError(join("rank ", rank_, " timed out after ",
+                                std::chrono::duration<double>(pending.batch->timeout).count(), " s waiting for rank ",
+                                pending.transfer.peer, " to ", pending.transfer.sends ? "receive " : "send ",
+                                describe(pending.transfer)));
+      }
+    }
+    return moved;
+  }
+
+  static std::string describe(const Transfer& transfer) {
+    return join(transfer.bytes, " bytes with tag ", transfer.envelope.tag,
+                transfer.envelope.context == Envelope::kMessage ? "" : " for a collective");
+  }
+
+  static bool has_frame(const Pending& pending) {
+    if (!pending.transfer.sends) return pending.state == State::kMatched;
+    return pending.state == State::kNew || pending.state == State::kFlowing;
+  }
+
+  /// False if the channel is full.
+  bool write_frame(Pending& pending) {
+    const Transfer& transfer = pending.transfer;
+    Frame frame{Frame::kAccept, 0, transfer.envelope, pending.offer, transfer.bytes};
+    State next = State::kFlowing;
+    if (transfer.sends && pending.state == State::kNew && transfer.bytes > kLongestPayload) {
+      frame.kind = Frame::kOffer;
+      frame.offer = pending.offer = ++offers_;
+      next = State::kOffered;
+    } else if (transfer.sends) {
+      frame.kind = pending.state == State::kNew ? Frame::kWhole : Frame::kData;
+      frame.payload = static_cast<std::uint32_t>(std::min(kLongestPayload, transfer.bytes - pending.moved));
+      if (pending.moved + frame.payload == transfer.bytes) next = State::kDone;
+    }
+    if (!channels_.write(transfer.peer, frame, transfer.data + pending.moved)) return false;
+    pending.moved += frame.payload;
+    pending.state = next;
+    return true;
+  }
+
+  void handle(int peer, const Frame& frame, const std::byte* data) {
+    if (frame.kind == Frame::kWhole || frame.kind == Frame::kOffer) {
+      if (!match(peer, frame, data)) arrivals_.push_back({peer, frame, {data, data + frame.payload}});
+      return;
+    }
+    const bool accepts = frame.kind == Frame::kAccept;
+    const auto pending = std::ranges::find_if(pending_, [&](const Pending& candidate) {
+      return candidate.transfer.sends == accepts && candidate.transfer.peer == peer && candidate.offer == frame.offer;
+    });
+    if (pending == pending_.end()) throw Error(join("rank ", peer, " sent part of a message that nobody accepted"));
+    accepts ? static_cast<void>(pending->state = State::kFlowing) : store(*pending, frame, data);
+  }
+
+  bool match(int peer, const Frame& frame, const std::byte* data) {
+    const auto pending = std::ranges::find_if(pending_, [&](const Pending& candidate) {
+      const Transfer& transfer = candidate.transfer;
+      return !transfer.sends && candidate.state == State::kNew && transfer.peer == peer &&
+             transfer.envelope == frame.envelope;
+    });
+    if (pending == pending_.end()) return false;
+    if (frame.bytes != pending->transfer.bytes) {
+      throw MismatchError(
+          join("rank ", rank_, " expects ", describe(pending->transfer), ", but rank ", peer, " sent ", frame.bytes));
+    }
+    pending->offer = frame.offer;
+    pending->state = State::kMatched;
+    if (frame.kind == Frame::kWhole) store(*pending, frame, data);
+    return true;
+  }
+
+  static void store(Pending& pending, const Frame& frame, const std::byte* data) {
+    std::copy_n(data, frame.payload, pending.transfer.data + pending.moved);
+    pending.moved += frame.payload;
+    if (pending.moved == pending.transfer.bytes) pending.state = State::kDone;
+  }
+
+  void serve() {
+    constexpr std::chrono::microseconds kStayAwake{200};
+    for (Clock::time_point active = Clock::now();;) {
+      const std::uint32_t rings = channels_.rings();
+      if (progress()) active = Clock::now();
+      std::unique_lock lock(mutex_);
+      if (failure_) return;  // later transfers fail as they are posted
+      const bool busy = !pending_.empty() && Clock::now() - active < kStayAwake;
+      // Nobody rings when a full channel empties, nor for a deadline or an abort.
+      const long sleep_ns = full_ != 0 ? 100'000 : 20'000'000;
+      lock.unlock();
+      busy ? std::this_thread::yield() : channels_.sleep(rings, sleep_ns);
+    }
+  }
+
+  int rank_;
+  Channels channels_;
+  std::mutex mutex_;
+  std::list<Pending> pending_;  // in the order of posting
+  std::list<Arrival> arrivals_;
+  std::uint64_t offers_ = 0;
+  std::uint64_t full_ = 0;  // a bit for each peer whose channel had no room
+  std::exception_ptr failure_;
+  std::atomic<bool> failed_ = false;  // `failure_` is set, and not by abort()
+  std::atomic<bool> aborted_ = false;
+  std::thread thread_;
+};
+
+}  // namespace yali::detail

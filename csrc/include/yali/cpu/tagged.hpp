@@ -1,0 +1,65 @@
+// Collectives that match by tag: every rank exchanges one message with every other, and reduces what came.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "yali/cpu/messenger.hpp"
+#include "yali/cpu/reduce.hpp"
+
+namespace yali::detail {
+
+/// What `sender` has for `receiver` in a collective without parts.
+inline Range whole_or_nothing(const Call& call, int sender, int receiver) {
+  const Fingerprint& facts = call.fingerprint;
+  const bool nothing = (facts.collective == Collective::kReduce && receiver != facts.root) ||
+                       (facts.collective == Collective::kBroadcast && sender != facts.root);
+  return {0, nothing ? 0 : call.bytes()};
+}
+
+inline void post_tagged(Messenger& messenger, const Call& call, int rank, int ranks, int tag, Timeout timeout,
+                        Messenger::Done done) {
+  const Fingerprint facts = call.fingerprint;
+  const bool reducing = reduces(facts.collective);
+  const auto sent_to = [&](int peer) {
+    return call.parts.empty() ? whole_or_nothing(call, rank, peer) : call.parts[ranks + peer];
+  };
+  const auto taken_from = [&](int peer) {
+    return call.parts.empty() ? whole_or_nothing(call, peer, rank) : call.parts[peer];
+  };
+
+  struct Arrivals {
+    std::vector<std::byte> data;
+    std::vector<double> factors;
+  };
+  const std::size_t result_bytes = reducing ? sent_to(rank).bytes : 0;
+  const auto arrivals = std::make_shared<Arrivals>(
+      Arrivals{std::vector<std::byte>(ranks * result_bytes), std::vector<double>(ranks, call.buffers.factor)});
+  const auto factor_of = [&](int owner) { return reinterpret_cast<std::byte*>(&arrivals->factors[owner]); };
+
+  // Calls that differ do not match, and end at the timeout.
+  const Envelope envelope = Envelope::internal(join(describe(facts), facts.digest), tag);
+  std::vector<Transfer> transfers;
+  for (int peer = 0; peer < ranks; ++peer) {
+    std::byte* from = const_cast<std::byte*>(call.buffers.send) + sent_to(peer).offset;
+    std::byte* to =
+        reducing ? arrivals->data.data() + peer * result_bytes : call.buffers.recv + taken_from(peer).offset;
+    if (peer == rank && from == to) continue;
+    transfers.push_back({true, peer, envelope, from, sent_to(peer).bytes});
+    transfers.push_back({false, peer, envelope, to, reducing ? result_bytes : taken_from(peer).bytes});
+    if (facts.op != Op::kPremulSum || peer == rank) continue;
+    transfers.push_back({true, peer, envelope, factor_of(rank), sizeof(double)});
+    transfers.push_back({false, peer, envelope, factor_of(peer), sizeof(double)});
+  }
+  messenger.post(
+      transfers, timeout, [=, recv = call.buffers.recv, done = std::move(done)](const std::exception_ptr& error) {
+        if (!error && result_bytes != 0) {
+          std::vector<const std::byte*> sources(ranks);
+          for (int peer = 0; peer < ranks; ++peer) sources[peer] = arrivals->data.data() + peer * result_bytes;
+          cpu::Reducer(facts.type, facts.op, ranks, arrivals->factors.data())(sources.data(), result_bytes, recv);
+        }
+        done(error);
+      });
+}
+
+}  // namespace yali::detail

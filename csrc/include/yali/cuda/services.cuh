@@ -1,0 +1,111 @@
+// GpuRuntime, implemented with CUDA. Including this file makes it available to the whole program.
+#pragma once
+
+#include "yali/cuda/executor.cuh"
+#include "yali/cuda/team.cuh"
+
+namespace yali::detail::cuda {
+
+class RecordedEvent final : public GpuEvent {
+ public:
+  RecordedEvent(int device, cudaStream_t stream) : device_(device) {
+    const OnDevice on_device(device);
+    event_ = make_event();
+    check(cudaEventRecord(event_.get(), stream), "record an event");
+  }
+
+  bool has_passed() override {
+    const cudaError_t result = cudaEventQuery(event_.get());
+    if (result != cudaErrorNotReady) check(result, "query an event");
+    return result == cudaSuccess;
+  }
+
+  void order(CudaStream stream) override {
+    const OnDevice on_device(device_);
+    check(cudaStreamWaitEvent(stream, event_.get()), "order two streams");
+  }
+
+  void synchronize() override { check(cudaEventSynchronize(event_.get()), "wait for a GPU call"); }
+
+ private:
+  int device_;
+  Event event_;
+};
+
+class Services final : public GpuRuntime {
+ public:
+  std::unique_ptr<Executor> connect(Roster& roster, int device, int ranks_on_machine, Timeout timeout) override {
+    return std::make_unique<DeviceExecutor>(roster, device, ranks_on_machine, timeout);
+  }
+
+  std::unique_ptr<LocalTeam> connect_locally(std::span<const int> devices) override {
+    return std::make_unique<Team>(devices);
+  }
+
+  std::optional<int> device_of(const void* pointer) override {
+    if (pointer == nullptr || count_devices() == 0) return std::nullopt;
+    cudaPointerAttributes attributes{};
+    check(cudaPointerGetAttributes(&attributes, pointer), "tell where a buffer lies");
+    const bool on_gpu = attributes.type == cudaMemoryTypeDevice || attributes.type == cudaMemoryTypeManaged;
+    return on_gpu ? std::optional(attributes.device) : std::nullopt;
+  }
+
+  int current_device() override {
+    int device = 0;
+    check(cudaGetDevice(&device), "find a GPU");
+    return device;
+  }
+
+  void select_default_device(int rank) override {
+    if (count_devices() > 1 && !thread_has_context()) check(cudaSetDevice(rank % count_devices()), "select a GPU");
+  }
+
+  std::shared_ptr<CUstream_st> make_stream(int device) override {
+    const OnDevice on_device(device);
+    return cuda::make_stream();
+  }
+
+  std::shared_ptr<GpuEvent> record(int device, CudaStream stream) override {
+    return std::make_shared<RecordedEvent>(device, stream);
+  }
+
+  std::shared_ptr<std::byte> allocate(std::size_t bytes, int device, CudaStream stream) override {
+    const OnDevice on_device(device);
+    void* at = nullptr;
+    check(cudaMallocAsync(&at, bytes, stream), join("allocate ", bytes, " bytes of GPU memory for a contiguous copy"));
+    return {static_cast<std::byte*>(at), [device, stream](std::byte* copy) {
+              const OnDevice on_its_device(device);
+              cudaFreeAsync(copy, stream);
+            }};
+  }
+
+  void copy(const Grid& grid, std::size_t width, std::byte* flat, bool to_flat, int device,
+            CudaStream stream) override {
+    const OnDevice on_device(device);
+    if (grid.is_dense(width)) {
+      return check(cudaMemcpyAsync(to_flat ? flat : grid.data, to_flat ? grid.data : flat, grid.count * width,
+                                   cudaMemcpyDeviceToDevice, stream),
+                   "copy a buffer");
+    }
+    const auto blocks = static_cast<unsigned>(std::min<std::size_t>(divide_up(grid.count, kMovers), 1024));
+    const cudaLaunchConfig_t config{dim3(blocks), dim3(kMovers), 0, stream, nullptr, 0};
+    check(cudaLaunchKernelEx(&config, pack_kernel<>, grid, width, flat, to_flat), "copy a strided buffer");
+  }
+
+ private:
+  /// Zero also where there is no driver.
+  static int count_devices() {
+    static const int count = [] {
+      int devices = 0;
+      if (cudaGetDeviceCount(&devices) == cudaSuccess) return devices;
+      cudaGetLastError();
+      return 0;
+    }();
+    return count;
+  }
+};
+
+// Never destroyed, because static communicators may need it at exit.
+inline const bool kRegistered = (gpu_runtime = new Services) != nullptr;
+
+}  // namespace yali::detail::cuda

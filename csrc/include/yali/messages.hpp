@@ -1,0 +1,130 @@
+// Point-to-point messages between host buffers, and the half-barrier.
+#pragma once
+
+#include "yali/submit.hpp"
+
+namespace yali {
+
+/// One send or receive of a batch.
+struct Message {
+  bool sends;
+  int peer;
+  std::optional<int> tag;
+  detail::Buffer buffer;
+  std::size_t width;
+};
+
+template <detail::Sized View>
+Message send_to(int peer, View&& view, std::optional<int> tag = std::nullopt) {
+  std::nullptr_t nothing = nullptr;
+  detail::Operands operands = detail::operands(view, nothing);
+  return {true, peer, tag, std::move(operands.send), operands.element.width};
+}
+
+template <detail::Sized View>
+Message recv_from(int peer, View&& view, std::optional<int> tag = std::nullopt) {
+  detail::Operands operands = detail::operands(in_place, view);
+  return {false, peer, tag, std::move(operands.recv), operands.element.width};
+}
+
+namespace detail {
+
+/// Whether the message's buffer must be copied before it is sent, because a receive of the batch writes to it.
+inline bool is_overwritten(const Message& message, const std::vector<Message>& batch) {
+  bool overwritten = false;
+  for (const Message& other : batch) {
+    const Buffer& mine = message.buffer;
+    if (other.sends || &other == &message || !mine.grids.empty() || !other.buffer.grids.empty()) continue;
+    if (!overlap(mine.data, mine.count * message.width, other.buffer.data, other.buffer.count * other.width)) continue;
+    if (!message.sends) throw InvalidArgument("two `recv` buffers overlap");
+    if (mine.data != other.buffer.data) throw InvalidArgument("`send` and `recv` partly overlap");
+    overwritten = true;
+  }
+  return overwritten;
+}
+
+}  // namespace detail
+
+/// The messages make progress together, whatever their sizes and order. One without a tag takes that of
+/// `options`, or 0. A buffer may be both sent and received into.
+inline Request sendrecv(Comm& comm, const std::vector<Message>& batch, const Options& options = {}) {
+  using namespace detail;
+  Group& group = comm.state().usable_group();
+  Locator locator(options);
+  for (const Message& message : batch) {
+    const char* name = message.sends ? "send" : "recv";
+    check_rank(message.peer, group.size(), "peer");
+    check_buffer(message.buffer, checked_bytes(message.buffer.count, message.width, "count"), message.width, name,
+                 false);
+    if (message.buffer.count != 0) locator.add(message.buffer, name);
+  }
+  if (locator.gpu(group)) throw InvalidArgument("messages take host buffers only; between GPUs, use alltoallv");
+
+  std::vector<Transfer> transfers;
+  std::vector<Staged> inputs;
+  std::vector<Staged> outputs;
+  for (const Message& message : batch) {
+    const std::size_t bytes = message.buffer.count * message.width;
+    const Staged& staged =
+        (message.sends ? inputs : outputs)
+            .emplace_back(message.buffer, bytes, message.width, std::nullopt, is_overwritten(message, batch));
+    const Envelope envelope{Envelope::kMessage, message.tag.value_or(options.tag.value_or(0))};
+    transfers.push_back({message.sends, message.peer, envelope, staged.data(), bytes});
+  }
+  return submit_messages(comm.state(), options, [&](const Messenger::Done& done) {
+    group.messenger().post(transfers, group.timeout(options.timeout),
+                           [inputs, outputs, done](const std::exception_ptr& error) {
+                             for (const Staged& output : outputs) {
+                               if (!error) output.write_back();
+                             }
+                             done(error);
+                           });
+  });
+}
+
+/// A short message may be on its way before the peer receives. A long one waits for that.
+template <detail::Sized View>
+Request send(Comm& comm, View&& view, int peer, const Options& options = {}) {
+  return sendrecv(comm, {send_to(peer, view)}, options);
+}
+template <class T>
+Request send(Comm& comm, const T* data, std::size_t count, int peer, const Options& options = {}) {
+  return send(comm, Strided(data, count, 1), peer, options);
+}
+
+/// The message must have exactly this length.
+template <detail::Sized View>
+Request recv(Comm& comm, View&& view, int peer, const Options& options = {}) {
+  return sendrecv(comm, {recv_from(peer, view)}, options);
+}
+template <class T>
+Request recv(Comm& comm, T* data, std::size_t count, int peer, const Options& options = {}) {
+  return recv(comm, Strided(data, count, 1), peer, options);
+}
+
+template <detail::Sized Send, detail::Sized Recv>
+Request sendrecv(Comm& comm, Send&& send, int destination, Recv&& recv, int source, const Options& options = {}) {
+  return sendrecv(comm, {send_to(destination, send), recv_from(source, recv)}, options);
+}
+template <class Sent, class Received>
+Request sendrecv(Comm& comm, const Sent* send, std::size_t send_count, int destination, Received* recv,
+                 std::size_t recv_count, int source, const Options& options = {}) {
+  return sendrecv(comm, Strided(send, send_count, 1), destination, Strided(recv, recv_count, 1), source, options);
+}
+
+/// The root waits until every rank has called it. The others do not wait.
+inline Request half_barrier(Comm& comm, int root, const Options& options = {}) {
+  using namespace detail;
+  Group& group = comm.state().usable_group();
+  check_rank(root, group.size(), "root");
+  if (options.stream) throw InvalidArgument("`stream`: the half-barrier is between hosts");
+  const Envelope envelope = Envelope::internal("half-barrier", options.tag.value_or(0));
+  std::vector<Transfer> transfers{{true, root, envelope, nullptr, 0}};
+  for (int peer = 0; group.rank() == root && peer < group.size(); ++peer)
+    transfers.push_back({false, peer, envelope, nullptr, 0});
+  return submit_messages(comm.state(), options, [&](const Messenger::Done& done) {
+    group.messenger().post(transfers, group.timeout(options.timeout), done);
+  });
+}
+
+}  // namespace yali

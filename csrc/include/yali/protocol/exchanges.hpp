@@ -1,0 +1,97 @@
+// The collectives that only move data.
+#pragma once
+
+#include "yali/protocol/alltoallv.hpp"
+#include "yali/protocol/lane.hpp"
+
+namespace yali::detail {
+
+/// Where `rank`'s contribution goes in `recv`. In a broadcast only the root has one, in a barrier nobody.
+YALI_SHARED Range part_of(const Link& link, const Range* parts, int rank) {
+  const Fingerprint& call = link.task->fingerprint;
+  if (call.collective == Collective::kAllgather || is_personal(call.collective)) return parts[rank];
+  return {0, rank == call.root ? link.task->bytes : 0};
+}
+
+/// Every rank shares its part with all.
+template <class Schedule, class Lane>
+YALI_SHARED void share_parts(Lane& lane, const Range* parts) {
+  const Link& link = lane.link;
+  const Buffers& buffers = link.seat->buffers;
+  const auto piece = [&](int rank, Piece chunk) { return part_of(link, parts, rank).cut(chunk.offset, chunk.bytes); };
+  Schedule::one_hop(
+      lane,
+      [&](auto boxes, Piece chunk) {
+        const Piece mine = piece(link.rank(), chunk);
+        if (mine.bytes == 0) return;
+        const std::byte* from = buffers.send + chunk.offset;
+        std::byte* keep = buffers.recv + mine.offset;
+        lane.share(boxes, from, keep == from ? nullptr : keep, mine.bytes, kNobody);
+      },
+      [&](auto boxes, Piece chunk) {
+        lane.gather(
+            boxes, buffers.recv, [&](int peer) { return piece(peer, chunk); }, Sent::kShared);
+      });
+}
+
+/// The root scatters slices and the others pass theirs round, so no rank sends more than one message.
+template <class Schedule, class Lane>
+YALI_SHARED void relay_broadcast(Lane& lane) {
+  const Link& link = lane.link;
+  std::byte* data = link.seat->buffers.recv;
+  const int root = link.task->fingerprint.root;
+  const bool is_root = link.rank() == root;
+  const auto relayed_by = [&](int rank, Piece chunk) {
+    return rank == root ? Piece{0, 0} : slice(link, chunk, rank > root ? rank - 1 : rank);
+  };
+  Schedule::two_hops(
+      lane,
+      [&](auto boxes, Piece chunk) {
+        if (is_root) lane.scatter(boxes, data, [&](int peer) { return relayed_by(peer, chunk); });
+      },
+      [&](auto boxes, auto onward, Piece chunk) {
+        const Piece mine = relayed_by(link.rank(), chunk);
+        if (!is_root) lane.forward(boxes, root, data + mine.offset, mine.bytes, onward);
+      },
+      [&](auto boxes, Piece chunk) {
+        if (!is_root)
+          lane.gather(
+              boxes, data, [&](int peer) { return relayed_by(peer, chunk); }, Sent::kShared);
+      });
+}
+
+/// Gather, scatter and alltoall: a part of `send` for each rank, and a part of `recv` from each.
+template <class Schedule, class Lane>
+YALI_SHARED void deal_parts(Lane& lane, const Range* parts) {
+  const Link& link = lane.link;
+  const Buffers& buffers = link.seat->buffers;
+  const auto from = [&](int rank, Piece chunk) { return parts[rank].cut(chunk.offset, chunk.bytes); };
+  const auto to = [&](int rank, Piece chunk) { return from(link.ranks() + rank, chunk); };
+  const auto send = [&](auto boxes, Piece chunk) {
+    lane.scatter(boxes, buffers.send, [&](int peer) { return to(peer, chunk); });
+  };
+  const auto receive = [&](auto boxes, Piece chunk) {
+    const Piece mine = to(link.rank(), chunk);
+    std::byte* kept = buffers.recv + from(link.rank(), chunk).offset;
+    if (mine.bytes != 0 && kept != buffers.send + mine.offset) lane.copy(kept, buffers.send + mine.offset, mine.bytes);
+    lane.gather(
+        boxes, buffers.recv, [&](int peer) { return from(peer, chunk); }, Sent::kScattered);
+  };
+  if constexpr (std::is_same_v<Schedule, Stream>) {
+    if (link.task->fingerprint.collective == Collective::kAlltoallv) return stream_unevenly(lane, parts, send, receive);
+  }
+  Schedule::one_hop(lane, send, receive);
+}
+
+template <class Schedule, class Lane>
+YALI_SHARED void exchange(Lane& lane, const Range* parts) {
+  if (is_personal(lane.link.task->fingerprint.collective)) {
+    deal_parts<Schedule>(lane, parts);
+  } else if (lane.link.task->plan.two_hops) {
+    relay_broadcast<Schedule>(lane);
+  } else {
+    share_parts<Schedule>(lane, parts);
+  }
+}
+
+}  // namespace yali::detail

@@ -1,0 +1,94 @@
+// The handle of a call.
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+
+#include "yali/group.hpp"
+
+namespace yali {
+namespace detail {
+
+/// The end of a call on host buffers.
+class Completion {
+ public:
+  void finish(const std::exception_ptr& error) {
+    const std::lock_guard lock(mutex_);
+    error_ = error;
+    done_ = true;
+    ended_.notify_all();
+  }
+
+  [[nodiscard]] bool is_done() const { return done_; }
+
+  void wait() {
+    std::unique_lock lock(mutex_);
+    ended_.wait(lock, [&] { return done_.load(); });
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable ended_;
+  std::atomic<bool> done_ = false;
+  std::exception_ptr error_;
+};
+
+}  // namespace detail
+
+/// Dropping a request does not stop its call, whose buffers must live until it has ended.
+class Request {
+ public:
+  /// A call that has ended.
+  Request() = default;
+
+  // These two are the library's own.
+  explicit Request(std::shared_ptr<detail::Completion> completion, std::weak_ptr<detail::Group> messages = {})
+      : completion_(std::move(completion)), group_(std::move(messages)) {}
+  Request(std::shared_ptr<detail::GpuEvent> event, std::weak_ptr<detail::Group> group, std::optional<CudaStream> stream)
+      : event_(std::move(event)), group_(std::move(group)), stream_(stream) {}
+
+  /// Whether the call has ended. Throws if it has failed.
+  [[nodiscard]] bool test() {
+    if (completion_ ? !completion_->is_done() : event_ && !event_->has_passed()) return false;
+    completion_ ? completion_->wait() : check_gpu();
+    return true;
+  }
+
+  /// Blocks until the call has ended, and throws if it has failed. If the call was given a stream,
+  /// it instead makes that stream wait, and throws only what is known by then.
+  void wait() {
+    if (event_ && stream_) return wait(*stream_);
+    if (event_) {
+      event_->synchronize();
+      return check_gpu();
+    }
+    if (!completion_) return;
+    // Moving the messages here spares two thread switches when the peer is about to answer.
+    const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+    for (auto group = group_.lock(); group && !completion_->is_done() && std::chrono::steady_clock::now() < until;) {
+      if (!group->messenger().progress()) std::this_thread::yield();
+    }
+    completion_->wait();
+  }
+
+  /// Makes `stream` wait for a GPU call, without blocking the host. For a host call it is wait().
+  void wait(CudaStream stream) {
+    if (!event_) return wait();
+    event_->order(stream);
+    check_gpu();
+  }
+
+ private:
+  void check_gpu() {
+    if (const auto group = group_.lock()) group->check();
+  }
+
+  std::shared_ptr<detail::Completion> completion_;
+  std::shared_ptr<detail::GpuEvent> event_;
+  std::weak_ptr<detail::Group> group_;
+  std::optional<CudaStream> stream_;
+};
+
+}  // namespace yali
