@@ -23,6 +23,7 @@ def main() -> int:
     files += [*ROOT.glob("examples/*.cpp"), *ROOT.glob("benchmarks/*.cpp")]
     system = [*cpp_extension.include_paths(), sysconfig.get_path("include")]
     system += subprocess.check_output(["mpicxx", "--showme:incdirs"], text=True).split()
+    system.append("/usr/include/trilinos")
     if cpp_extension.CUDA_HOME:
         system.append(f"{cpp_extension.CUDA_HOME}/include")
         files += [ROOT / "csrc/include/yali/cuda/order.hpp", ROOT / "csrc/include/yali/memory/device_memory.hpp"]

@@ -25,6 +25,69 @@ TEST(Gpu, WaitingOrdersAStreamAndLeavesTheHostFree) {
   EXPECT_TRUE(copy.values() == std::vector<float>(data.size(), static_cast<float>(comm.size() * comm.size())));
 }
 
+int neighbour(int step) { return (world().rank() + world().size() + step) % world().size(); }
+
+std::vector<std::int16_t> pattern(int count, int seed) {
+  std::vector<std::int16_t> values(count);
+  for (int i = 0; i < count; ++i) values[i] = static_cast<std::int16_t>(i % 30011 + seed);
+  return values;
+}
+
+TEST(GpuMessages, SendrecvMatchesMpiAtAnySize) {
+  for (const int count : {0, 1, 16384, 16385, 3'000'001}) {
+    std::vector<std::int16_t> expected = pattern(count, world().rank());
+    Array<std::int16_t> mine(expected);
+    Array<std::int16_t> received(expected);
+    MPI_Sendrecv_replace(expected.data(), count, MPI_INT16_T, neighbour(1), 0, neighbour(-1), 0, MPI_COMM_WORLD,
+                         MPI_STATUS_IGNORE);
+    sendrecv(world(), mine, neighbour(1), received, neighbour(-1), {.tag = 7});
+    EXPECT_TRUE(received.values() == expected);
+    sendrecv(world(), mine, neighbour(1), mine, neighbour(-1));
+    EXPECT_TRUE(mine.values() == expected);
+  }
+}
+
+TEST(GpuMessages, ABatchWithEveryRankMakesProgressTogether) {
+  std::list<Array<std::int16_t>> sent;
+  std::list<std::pair<Array<std::int16_t>, std::vector<std::int16_t>>> received;
+  std::vector<Message> batch;
+  std::vector<Message> receives;
+  for (int index = 0; index < 3 * world().size(); ++index) {
+    const int step = index % world().size();
+    const int count = index * 70'001 % 900'000;
+    batch.push_back(send_to(neighbour(step), sent.emplace_back(pattern(count, index + world().rank())), index));
+    receives.push_back(
+        recv_from(neighbour(-step),
+                  received.emplace_back(pattern(count, -1), pattern(count, index + neighbour(-step))).first, index));
+  }
+  batch.insert(batch.end(), receives.begin(), receives.end());
+  sendrecv(world(), batch, {.async = true}).wait();
+  for (const auto& [actual, expected] : received) EXPECT_TRUE(actual.values() == expected);
+}
+
+TEST(GpuMessages, APairTalksWithoutTheOthersAndAWrongTagIsAnError) {
+  Array<std::int16_t> data(pattern(1'000'000, world().rank()));
+  Array<std::int16_t> answer(pattern(1'000'000, -1));
+  MPIComm comm(MPI_COMM_WORLD, kPatience);
+  if (comm.rank() > 1) return;
+  const int peer = 1 - comm.rank();
+  Request sending = send(comm, data, peer, {.async = true});
+  recv(comm, answer, peer, {.async = true}).wait();
+  sending.wait();
+  EXPECT_TRUE(answer.values() == pattern(1'000'000, peer));
+  if (peer == 1) send(comm, data.data(), 2, peer, {.tag = 1});
+  if (peer == 1) return;
+  expect_error<MismatchError>("is 4 bytes with tag 1", [&] { recv(comm, data.data(), 2, peer, {.tag = 2}); });
+}
+
+TEST(GpuMessages, AWaitEndsAtTheTimeout) {
+  Array<std::int16_t> data(pattern(2, 0));
+  MPIComm comm(MPI_COMM_WORLD, kPatience);
+  sendrecv(comm, data, neighbour(1), data, neighbour(-1));
+  expect_error<TimeoutError>("to send 4 bytes",
+                             [&] { recv(comm, data, neighbour(-1), {.timeout = std::chrono::milliseconds(100)}); });
+}
+
 TEST(Gpu, AHostPointerIsRefused) {
   std::vector<float> host(4);
   Array<float> device(host);

@@ -9,7 +9,7 @@ endif()
 function(mpi_program name)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE yali::yali MPI::MPI_CXX)
-  target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O2 -Wall -Wextra>)
+  target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1 -Wall -Wextra>)
 endfunction()
 
 function(mpi_test name)
@@ -24,18 +24,22 @@ mpi_program(host_test mpi_main.cpp collectives_test.cpp messages_test.cpp argume
 target_link_libraries(host_test PRIVATE GTest::gtest)
 mpi_test(host_test 1 2 3 5)
 
-find_package(Kokkos QUIET)
-if(Kokkos_FOUND)
+# Debian 12 has Kokkos only as a part of Trilinos.
+find_path(TRILINOS_HEADERS Kokkos_Core.hpp PATH_SUFFIXES trilinos)
+find_library(TRILINOS_KOKKOS trilinos_kokkoscore)
+if(TRILINOS_HEADERS AND TRILINOS_KOKKOS)
   mpi_program(kokkos_test mpi_main.cpp kokkos_test.cpp)
-  target_link_libraries(kokkos_test PRIVATE GTest::gtest Kokkos::kokkos)
+  target_include_directories(kokkos_test SYSTEM PRIVATE ${TRILINOS_HEADERS})
+  target_link_libraries(kokkos_test PRIVATE GTest::gtest ${TRILINOS_KOKKOS})
   mpi_test(kokkos_test 3)
 else()
-  message(WARNING "Skipping the Kokkos test: it is not installed (on Debian or Ubuntu, libkokkos-dev)")
+  message(WARNING "Skipping the Kokkos test: it is not installed (on Debian or Ubuntu, libtrilinos-kokkos-dev)")
 endif()
 
 mpi_program(halo_exchange ${PROJECT_SOURCE_DIR}/examples/halo_exchange.cpp)
 mpi_test(halo_exchange 3)
 mpi_program(beside_mpi ${PROJECT_SOURCE_DIR}/benchmarks/beside_mpi.cpp)
+target_compile_options(beside_mpi PRIVATE -O3)
 
 if(CMAKE_CUDA_COMPILER)
   # The kernels take most of a minute to compile, so these programs share one file of them and use g++ for the rest.

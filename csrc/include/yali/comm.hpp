@@ -23,7 +23,7 @@ struct CommState {
 
   std::mutex mutex;
   std::map<std::vector<int>, int> subgroups_made;
-  std::shared_ptr<CUstream_st> side_stream;
+  std::map<int, std::shared_ptr<CUstream_st>> side_streams;
   HostQueue queue;  // last, so that its calls end while the rest is still there
 
   /// The group, if it can take a call.

@@ -6,9 +6,16 @@
 #include <span>
 
 #include "yali/buffer.hpp"
+#include "yali/cpu/messenger.hpp"
 #include "yali/executor.hpp"
 
 namespace yali::detail {
+
+/// The GPU that holds a call's buffers, and the stream to queue the call on.
+struct Gpu {
+  int device;
+  CudaStream stream;
+};
 
 /// A point in a stream.
 class GpuEvent {
@@ -29,11 +36,22 @@ class LocalTeam {
   virtual void abort() = 0;
 };
 
+class GpuMessenger {
+ public:
+  virtual ~GpuMessenger() = default;
+  /// Queues the transfers as one kernel. One thread at a time.
+  virtual void run(std::span<const Transfer> transfers, Gpu gpu, Timeout timeout) = 0;
+  virtual void check() = 0;
+  virtual void abort() = 0;
+};
+
 class GpuRuntime {
  public:
   virtual ~GpuRuntime() = default;
 
   virtual std::unique_ptr<Executor> connect(Roster& roster, int device, int ranks_on_machine, Timeout timeout) = 0;
+  virtual std::unique_ptr<GpuMessenger> make_messenger(Messenger& host, int rank, int ranks, int device,
+                                                       int ranks_on_machine) = 0;
   virtual std::unique_ptr<LocalTeam> connect_locally(std::span<const int> devices) = 0;
 
   /// Nothing for host memory.

@@ -16,12 +16,6 @@
 
 namespace yali::detail {
 
-/// The GPU that holds a call's buffers, and the stream to queue the call on.
-struct Gpu {
-  int device;
-  CudaStream stream;
-};
-
 struct Placement {
   std::optional<Gpu> gpu = std::nullopt;                            // without it the buffers are in host memory
   std::optional<std::chrono::milliseconds> timeout = std::nullopt;  // instead of the group's
@@ -58,6 +52,7 @@ class Group {
     if (failure_) std::rethrow_exception(failure_);
     try {
       messenger_.check();
+      if (gpu_messenger_) gpu_messenger_->check();
     } catch (const Error&) {
       fail_locked(std::current_exception(), nullptr);
       throw;
@@ -131,6 +126,19 @@ class Group {
     });
   }
 
+  void run(std::span<const Transfer> transfers, Gpu gpu, std::optional<std::chrono::milliseconds> given) {
+    const std::lock_guard messages(gpu_messages_);
+    guarded(nullptr, [&] {
+      check_gpu(gpu.device);
+      if (!gpu_messenger_) {
+        auto made = gpu_runtime->make_messenger(messenger_, rank(), size(), gpu.device, ranks_on_machine());
+        const std::lock_guard lock(state_);
+        gpu_messenger_ = std::move(made);
+      }
+      gpu_messenger_->run(transfers, gpu, timeout(given));
+    });
+  }
+
  private:
   struct Side {
     std::mutex calls;                    // held for a whole call
@@ -160,7 +168,7 @@ class Group {
     if (size() > kMaxDeviceRanks) {
       throw InvalidArgument(join("GPU calls take at most ", kMaxDeviceRanks, " ranks; the group has ", size()));
     }
-    if (device_.executor && device != device_index_) {
+    if (device_index_ >= 0 && device != device_index_) {
       throw InvalidArgument(join("the data is on cuda:", device, ", but rank ", rank(),
                                  " of this group uses cuda:", device_index_.load(), ", the GPU of its first call"));
     }
@@ -184,6 +192,7 @@ class Group {
     failure_ = failure;
     roster_.abort();
     messenger_.abort();
+    if (gpu_messenger_) gpu_messenger_->abort();
     for (const Side* side : {&host_, &device_}) {
       if (side != told && side->executor) side->executor->abort();
     }
@@ -198,6 +207,8 @@ class Group {
   bool closed_ = false;  // changes only under both sides' `calls`
   std::mutex state_;     // never held while waiting for a peer
   std::exception_ptr failure_;
+  std::mutex gpu_messages_;
+  std::unique_ptr<GpuMessenger> gpu_messenger_;  // changes only under both `gpu_messages_` and `state_`
   Side host_;
   Side device_;
 };

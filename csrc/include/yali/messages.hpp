@@ -1,4 +1,4 @@
-// Point-to-point messages between host buffers, and the half-barrier.
+// Point-to-point messages, and the half-barrier.
 #pragma once
 
 #include "yali/submit.hpp"
@@ -43,6 +43,28 @@ inline bool is_overwritten(const Message& message, const std::vector<Message>& b
   return overwritten;
 }
 
+/// A batch with its buffers made contiguous.
+struct StagedBatch {
+  std::vector<Transfer> transfers;
+  std::vector<Staged> inputs;
+  std::vector<Staged> outputs;
+
+  StagedBatch(const std::vector<Message>& batch, const Options& options, const std::optional<Gpu>& gpu) {
+    for (const Message& message : batch) {
+      const std::size_t bytes = message.buffer.count * message.width;
+      const Staged& staged =
+          (message.sends ? inputs : outputs)
+              .emplace_back(message.buffer, bytes, message.width, gpu, is_overwritten(message, batch));
+      const Envelope envelope{Envelope::kMessage, message.tag.value_or(options.tag.value_or(0))};
+      transfers.push_back({message.sends, message.peer, envelope, staged.data(), bytes});
+    }
+  }
+
+  void write_back() const {
+    for (const Staged& output : outputs) output.write_back();
+  }
+};
+
 }  // namespace detail
 
 /// The messages make progress together, whatever their sizes and order. One without a tag takes that of
@@ -56,27 +78,22 @@ inline Request sendrecv(Comm& comm, const std::vector<Message>& batch, const Opt
     check_rank(message.peer, group.size(), "peer");
     check_buffer(message.buffer, checked_bytes(message.buffer.count, message.width, "count"), message.width, name,
                  false);
-    if (message.buffer.count != 0) locator.add(message.buffer, name);
+    message.buffer.count != 0 ? locator.add(message.buffer, name) : locator.add_unused(message.buffer, name);
   }
-  if (locator.gpu(group)) throw InvalidArgument("messages take host buffers only; between GPUs, use alltoallv");
-
-  std::vector<Transfer> transfers;
-  std::vector<Staged> inputs;
-  std::vector<Staged> outputs;
-  for (const Message& message : batch) {
-    const std::size_t bytes = message.buffer.count * message.width;
-    const Staged& staged =
-        (message.sends ? inputs : outputs)
-            .emplace_back(message.buffer, bytes, message.width, std::nullopt, is_overwritten(message, batch));
-    const Envelope envelope{Envelope::kMessage, message.tag.value_or(options.tag.value_or(0))};
-    transfers.push_back({message.sends, message.peer, envelope, staged.data(), bytes});
+  if (const std::optional<Gpu> gpu = locator.gpu(group)) {
+    // An asynchronous send must not hold up a later receive.
+    const int side_stream = batch.empty() ? 0 : 2 * batch.front().peer + (batch.front().sends ? 1 : 0);
+    return submit_to_gpu(comm.state(), options, *gpu, side_stream, [&](Gpu there) {
+      const StagedBatch staged(batch, options, there);
+      group.run(staged.transfers, there, options.timeout);
+      staged.write_back();
+    });
   }
+  const auto staged = std::make_shared<StagedBatch>(batch, options, std::nullopt);
   return submit_messages(comm.state(), options, [&](const Messenger::Done& done) {
-    group.messenger().post(transfers, group.timeout(options.timeout),
-                           [inputs, outputs, done](const std::exception_ptr& error) {
-                             for (const Staged& output : outputs) {
-                               if (!error) output.write_back();
-                             }
+    group.messenger().post(staged->transfers, group.timeout(options.timeout),
+                           [staged, done](const std::exception_ptr& error) {
+                             if (!error) staged->write_back();
                              done(error);
                            });
   });

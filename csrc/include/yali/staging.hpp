@@ -30,6 +30,11 @@ class Locator {
     for (const Grid& grid : buffer.grids) add(grid.data, name);
   }
 
+  /// A buffer with nothing to move may be anything, but if it is on a GPU, so is the call.
+  void add_unused(const Buffer& buffer, const char* name) {
+    if (gpu_runtime != nullptr && gpu_runtime->device_of(buffer.data)) add(buffer.data, name);
+  }
+
   [[nodiscard]] std::optional<Gpu> gpu(const Group& group) const {
     if (!device_ && !options_.stream) return std::nullopt;
     if (on_host_ != nullptr) throw InvalidArgument(join("`", on_host_, "` is a host pointer in a GPU call"));

@@ -21,14 +21,17 @@ Request submit_messages(CommState& comm, const Options& options, Start start) {
   return request;
 }
 
-/// Runs body(gpu) on the call's stream, or if it is asynchronous, on the side stream after that.
+inline constexpr int kCollectivesStream = -1;
+
+/// Runs body(gpu) on the call's stream, or if it is asynchronous, after that on the side stream of this number.
 template <class Body>
-Request submit_to_gpu(CommState& comm, const Options& options, Gpu gpu, Body body) {
+Request submit_to_gpu(CommState& comm, const Options& options, Gpu gpu, int side_stream, Body body) {
   if (options.async) {
     const std::lock_guard lock(comm.mutex);
-    if (!comm.side_stream) comm.side_stream = gpu_runtime->make_stream(gpu.device);
-    gpu_runtime->record(gpu.device, gpu.stream)->order(comm.side_stream.get());
-    gpu.stream = comm.side_stream.get();
+    auto& side = comm.side_streams[side_stream];
+    if (!side) side = gpu_runtime->make_stream(gpu.device);
+    gpu_runtime->record(gpu.device, gpu.stream)->order(side.get());
+    gpu.stream = side.get();
   }
   body(gpu);
   Request request(gpu_runtime->record(gpu.device, gpu.stream), comm.group, options.stream);
@@ -156,14 +159,15 @@ inline Request submit(CommState& comm, Operation operation, Operands operands, c
   if (job.operation.recv_bytes != 0) locator.add(job.operands.recv, "recv");
   if (job.operation.send_bytes + job.operation.recv_bytes == 0) {
     // With nothing to move, this rank must still join the others on their side.
-    for (const Buffer* unused : {&job.operands.send, &job.operands.recv}) {
-      if (gpu_runtime != nullptr && gpu_runtime->device_of(unused->data)) locator.add(*unused, "recv");
-    }
+    locator.add_unused(job.operands.send, "send");
+    locator.add_unused(job.operands.recv, "recv");
   }
   const std::optional<Gpu> gpu = locator.gpu(*comm.group);
   if (!gpu) return submit_to_host(comm, std::move(job), options);
   if (options.tag) throw InvalidArgument("`tag` is for collectives on host buffers; on the GPU they match by order");
-  return submit_to_gpu(comm, options, *gpu, [&](Gpu there) { job.run(*comm.group, {there, options.timeout}); });
+  return submit_to_gpu(comm, options, *gpu, kCollectivesStream, [&](Gpu there) {
+    job.run(*comm.group, {there, options.timeout});
+  });
 }
 
 }  // namespace yali::detail

@@ -63,14 +63,14 @@ inline void write_proofs(const Workspaces& workspaces, std::uint32_t ranks, int 
 }
 
 /// Some systems report peer access and then drop the writes.
-inline void read_proofs(const DeviceMemory& workspace, std::uint32_t ranks, cudaStream_t stream) {
+inline void read_proofs(const std::byte* workspace, std::uint32_t ranks, cudaStream_t stream, int first_rank = 0) {
   Header header{};
-  check(cudaMemcpyAsync(&header, workspace.get(), sizeof(header), cudaMemcpyDeviceToHost, stream), "read GPU memory");
+  check(cudaMemcpyAsync(&header, workspace, sizeof(header), cudaMemcpyDeviceToHost, stream), "read GPU memory");
   check(cudaStreamSynchronize(stream), "read GPU memory");
   for (std::uint32_t rank = 0; rank < ranks; ++rank) {
     if (header.proof[rank] != kProof) {
-      throw SetupError(join("cannot share GPU memory with rank ", rank,
-                            ": its test write never arrived. Check the machine's IOMMU and PCIe ACS settings"));
+      throw SetupError(join("cannot share GPU memory with rank ", first_rank + rank,
+                            ": a test write never arrived. Check the machine's IOMMU and PCIe ACS settings"));
     }
   }
 }
@@ -103,7 +103,7 @@ class Connection {
       write_proofs(workspaces_, setting_.layout.ranks, rank_, stream_.get());
     });
     roster.all_succeed("GPU write test", timeout,
-                       [&] { read_proofs(workspace_, setting_.layout.ranks, stream_.get()); });
+                       [&] { read_proofs(workspace_.get(), setting_.layout.ranks, stream_.get()); });
   }
 
   Connection(const Connection&) = delete;

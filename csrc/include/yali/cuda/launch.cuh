@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "yali/cuda/kernels.cuh"
+#include "yali/cuda/message_kernel.cuh"
 #include "yali/cuda/runtime.hpp"
 
 namespace yali::detail::cuda {
@@ -20,6 +21,7 @@ inline LoadedKernels load_kernels() {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, mark_kernel<>), kAction);
   check(cudaFuncGetAttributes(&attributes, pack_kernel<>), kAction);
+  check(cudaFuncGetAttributes(&attributes, message_kernel<>), kAction);
   int fewest = std::numeric_limits<int>::max();
   for (const Wire wire : {Wire::kFlash, Wire::kStream}) {
     for (const Kernel kernel : kernels(wire).all()) {

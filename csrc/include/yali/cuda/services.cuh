@@ -2,6 +2,7 @@
 #pragma once
 
 #include "yali/cuda/executor.cuh"
+#include "yali/cuda/messenger.cuh"
 #include "yali/cuda/team.cuh"
 
 namespace yali::detail::cuda {
@@ -40,6 +41,11 @@ class Services final : public GpuRuntime {
 
   std::unique_ptr<LocalTeam> connect_locally(std::span<const int> devices) override {
     return std::make_unique<Team>(devices);
+  }
+
+  std::unique_ptr<GpuMessenger> make_messenger(Messenger& host, int rank, int ranks, int device,
+                                               int ranks_on_machine) override {
+    return std::make_unique<DeviceMessenger>(host, rank, ranks, device, ranks_on_machine);
   }
 
   std::optional<int> device_of(const void* pointer) override {

@@ -91,7 +91,8 @@ class Team final : public LocalTeam {
     }
     for (const auto& [device, share] : shares_) {
       const OnDevice on_device(device);
-      for (const int rank : share.ranks) read_proofs(workspaces_[rank], setting_.layout.ranks, share.stream.get());
+      for (const int rank : share.ranks)
+        read_proofs(workspaces_[rank].get(), setting_.layout.ranks, share.stream.get());
     }
   }
 
