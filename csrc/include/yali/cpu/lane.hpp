@@ -95,10 +95,15 @@ class Lane {
 
   template <class Pending>
   void wait(Pending pending) {
-    ok_ = ok_ && wait_for(link, pending);
+    if (!ok_ || spin_for(pending)) return;
+    settle_wake_up();
+    ok_ = wait_for(link, pending);
   }
 
-  bool sync() { return ok_; }
+  bool sync() {
+    settle_wake_up();
+    return ok_;
+  }
 
   template <class Body>
   void once(Body body) {
@@ -115,7 +120,8 @@ class Lane {
     for (int turn = 1; turn < link.ranks(); ++turn) body(link.peer(turn));
   }
 
-  void wake_peers() { wake_sleepers(link); }
+  /// Waking needs a fence, which would stall until the stores have landed. So it is put off while the lane spins.
+  void wake_peers() { owes_wake_up_ = true; }
   void wipe(std::byte* at, std::size_t bytes) { std::memset(at, 0, bytes); }
   void give_up(const Suspicion& suspicion) { gives_up<Memory>(link, suspicion); }
   double* factors() { return factors_.data(); }
@@ -125,6 +131,10 @@ class Lane {
   }
 
  private:
+  void settle_wake_up() {
+    if (std::exchange(owes_wake_up_, false)) wake_sleepers(link);
+  }
+
   /// Scratch space that no peer uses.
   std::byte* own_box(StreamBoxes boxes) { return link.box(boxes, link.rank(), link.rank()); }
   std::byte* own_box(FlashBoxes /*boxes*/) { return reinterpret_cast<std::byte*>(unpacked_[link.rank()]); }
@@ -132,6 +142,11 @@ class Lane {
   template <Wire kWire>
   static constexpr bool in_place(Boxes<kWire> /*boxes*/) {
     return kWire == Wire::kStream && kReadsInPlace;
+  }
+
+  Packet& packet_at(FlashBoxes boxes, int sender, int receiver, std::uint32_t index) {
+    const bool is_first = index == 0 && boxes.offset == link.flash_boxes(0).offset;
+    return is_first ? link.control(sender, receiver).first_data : *link.packet(boxes, sender, receiver, index);
   }
 
   void put(StreamBoxes boxes, int receiver, const std::byte* from, std::size_t bytes) {
@@ -142,7 +157,7 @@ class Lane {
     for (std::size_t done = 0; done < bytes; done += kPacketData) {
       std::uint64_t data = 0;
       std::memcpy(&data, from + done, lesser<std::size_t>(kPacketData, bytes - done));
-      Memory::store(*link.packet(boxes, link.rank(), receiver, done / kPacketData), link.pack(data));
+      Memory::store(packet_at(boxes, link.rank(), receiver, done / kPacketData), link.pack(data));
     }
   }
 
@@ -154,7 +169,7 @@ class Lane {
   const std::byte* receive(FlashBoxes boxes, int sender, bool /*shared*/, std::size_t bytes) {
     std::uint64_t* data = unpacked_[sender];
     for (std::size_t i = 0; i * kPacketData < bytes; ++i) {
-      const Packet& awaited = *link.packet(boxes, sender, link.rank(), i);
+      const Packet& awaited = packet_at(boxes, sender, link.rank(), i);
       Packet packet{};
       wait([&] { return link.is_current(packet = Memory::load(awaited)) ? 0 : rank_bit(sender); });
       data[i] = unpack(packet);
@@ -169,6 +184,7 @@ class Lane {
   }
 
   bool ok_ = true;
+  bool owes_wake_up_ = false;
   // Left uninitialised: clearing them would cost more than a small call.
   std::array<double, kMaxHostRanks> factors_;
   std::uint64_t unpacked_[kMaxHostRanks][kHostFlashBox / kPacketData];

@@ -96,7 +96,9 @@ class Reducer {
     using Element = typename Reduction::Element;
     using Sum = typename Reduction::Sum;
     element_bytes_ = sizeof(Element);
-    block_bytes_ = kScratchBytes / sizeof(Sum) * sizeof(Element);
+    // Short blocks keep the prefetcher running on many ranks' arrays at once.
+    block_bytes_ =
+        lesser(kScratchBytes / sizeof(Sum) * sizeof(Element), ranks_ > 2 ? std::size_t{1024} : kScratchBytes);
     combine_ = pass_for<Combine<Sum, Reduction::kOp>>(isa);
     if constexpr (std::is_same_v<Reduction, detail::Reduction<BFloat16, Op::kSum>>) {
       if (op != Op::kPremulSum) combine_leaves_ = pass_for<AddBFloat16>(isa);

@@ -63,18 +63,24 @@ void sleep_unless(const Link& link, Ready ready) {
   std::atomic_ref(word).store(0, std::memory_order_relaxed);
 }
 
-/// Waits until pending() returns no rank bits. False if the lane gave up.
+/// The first microsecond or so of a wait. True if that was enough.
 template <class Pending>
-bool wait_for(const Link& link, Pending pending) {
-  using Clock = std::chrono::steady_clock;
+bool spin_for(Pending pending) {
   constexpr int kSpins = 64;
-  // Several times what a sleep and a wake-up cost.
-  constexpr std::chrono::microseconds kStayAwake{200};
-
   for (int spin = 0; spin < kSpins; ++spin) {
     if (pending() == 0) return true;
     relax();
   }
+  return false;
+}
+
+/// The rest: waits until pending() returns no rank bits. False if the lane gave up.
+template <class Pending>
+bool wait_for(const Link& link, Pending pending) {
+  using Clock = std::chrono::steady_clock;
+  // Several times what a sleep and a wake-up cost.
+  constexpr std::chrono::microseconds kStayAwake{200};
+
   const Clock::time_point start = Clock::now();
   for (std::uint64_t awaited = pending(); awaited != 0; awaited = pending()) {
     const std::chrono::nanoseconds waited = Clock::now() - start;

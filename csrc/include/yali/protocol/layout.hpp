@@ -42,6 +42,7 @@ struct LaneState {
 struct alignas(kLine) Control {
   Packet greeting[2];  // the fingerprint
   Packet factor;       // under Op::kPremulSum
+  Packet first_data;   // on a CPU, Flash's first packet: it then arrives in the greeting's cache line
   Packet lengths[2];   // in an alltoallv: the bytes for this receiver, and the sender's longest part
   std::uint64_t step;  // Stream's progress, under the call's flag
 };

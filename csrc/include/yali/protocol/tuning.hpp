@@ -31,7 +31,7 @@ struct Setting {
 };
 
 inline Setting host_setting(std::uint32_t ranks) {
-  const std::uint32_t stream_box = std::clamp(512 * kKiB / std::bit_ceil(ranks), 16 * kKiB, 64 * kKiB);
+  const std::uint32_t stream_box = ranks <= 4 ? 32 * kKiB : std::max(512 * kKiB / std::bit_ceil(ranks), 16 * kKiB);
   return {{.ranks = ranks, .lanes = 1, .flash_box = kHostFlashBox, .stream_box = stream_box},
           {.flash_one_hop = 64, .flash_two_hops = 0, .stream_one_hop = 8 * kKiB / ranks, .relays_broadcast = false}};
 }
