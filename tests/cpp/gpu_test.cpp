@@ -1,4 +1,5 @@
 // What only GPU calls over MPI have: streams, and pointers on the wrong side.
+#define YALI_TEST_ON_GPU 1
 #include "world.hpp"
 
 namespace yali::test {

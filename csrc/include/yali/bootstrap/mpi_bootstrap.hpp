@@ -55,7 +55,8 @@ class MpiBootstrap final : public Bootstrap {
       throw SetupError("a communicator's first call on a type of device must precede MPI_Finalize");
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
-      Sending& sending = sendings_.emplace_back(Sending{peer, std::make_unique<std::string>(topic + '\n' + message)});
+      Sending& sending =
+          sendings_.emplace_back(Sending{peer, std::make_unique<std::string>(join(topic, '\n', message))});
       check(MPI_Isend(sending.text->data(), static_cast<int>(sending.text->size()), MPI_BYTE, peer, 0, comm_,
                       &sending.request));
     }
