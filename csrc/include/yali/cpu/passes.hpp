@@ -61,11 +61,11 @@ void fill(std::byte* out, std::size_t count, Compute compute) {
 
 struct Math {
   template <class T>
-  static T add(T a, T b) {
+  static YALI_SHARED T add(T a, T b) {
     return a + b;
   }
   template <class T>
-  static T multiply(T a, T b) {
+  static YALI_SHARED T multiply(T a, T b) {
     return a * b;
   }
 };
