@@ -4,7 +4,7 @@ PREPARE := $(PYTHON) tools/prepare.py
 CXX_FILES = $(shell find csrc tests examples benchmarks -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test test-cpp test-python bench lint format clean
+.PHONY: run test test-cpp test-python test-torch bench lint format clean
 .NOTPARALLEL:
 
 run:
@@ -24,9 +24,13 @@ test-python:
 	@$(PREPARE) pytest matplotlib tqdm $(if $(shell command -v mpirun),mpi4py)
 	$(BIN)/python -m pytest $(ARGS)
 
+test-torch:
+	@$(PREPARE)
+	$(BIN)/python tests/torch_suite.py --backend yali $(ARGS)
+
 bench:
 	@$(PREPARE) matplotlib tqdm
-	$(BIN)/python benchmarks/allreduce.py $(ARGS)
+	$(BIN)/python benchmarks/collectives.py $(ARGS)
 
 lint:
 	@$(PREPARE) ruff mypy matplotlib tqdm

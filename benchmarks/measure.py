@@ -16,11 +16,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from calls import CALLS, Call, Data, bus_factor
 from tqdm import tqdm
 
 import yali_torch
 
-BATCH_SECONDS = 0.01
 MOST_CALLS_PER_BATCH = {"eager": 1000, "graph": 200}
 FIRST_NCCL_TO_SHARE_A_GPU = 23000
 TIMEOUT = timedelta(minutes=2)
@@ -30,9 +30,12 @@ TIMEOUT = timedelta(minutes=2)
 class Job:
     device: str
     ranks: int
+    calls: list[str]
+    modes: list[str]
     dtypes: list[str]
     sizes: list[int]
     batches: int
+    batch_seconds: float
     folder: Path
 
     @property
@@ -47,24 +50,18 @@ def slowest(seconds: float) -> float:
 
 
 class Case:
-    """One library on one tensor. Its values are small integers, whose sum is exact in every type and order."""
+    """One library making one call."""
 
-    def __init__(self, group: Any, tensor: torch.Tensor) -> None:
+    def __init__(self, group: Any, data: Data, call: Call, batch_seconds: float) -> None:
         self.group = group
-        self.tensor = tensor
-        shape = (dist.get_world_size(), 4099)
-        self.patterns = torch.randint(-4, 5, shape, generator=torch.Generator().manual_seed(0)).to(tensor)
-
-    def tiled(self, pattern: torch.Tensor) -> torch.Tensor:
-        return pattern.repeat(len(self.tensor) // len(pattern) + 1)[: len(self.tensor)]
-
-    def refill(self) -> None:
-        self.tensor.copy_(self.tiled(self.patterns[dist.get_rank()]))
+        self.data = data
+        self.call = call
+        self.batch_seconds = batch_seconds
 
     def eager(self, calls: int) -> Callable[[], None]:
         def run() -> None:
             for _ in range(calls):
-                dist.all_reduce(self.tensor, group=self.group)
+                self.call.run(self.group)
 
         return run
 
@@ -80,15 +77,18 @@ class Case:
         return graph.replay
 
     def check(self, one_call: Callable[[], None], name: str) -> None:
-        self.refill()
+        result = self.call.result
+        if result is not None:
+            result.fill_(torch.nan)
+        self.data.refill()
         one_call()
-        if not torch.equal(self.tensor, self.tiled(self.patterns.sum(0))):
-            raise RuntimeError(f"{name} gave a wrong sum of {len(self.tensor)} x {self.tensor.dtype}")
+        if result is not None and not torch.equal(result, self.call.expected()):
+            raise RuntimeError(f"{name} gave a wrong result for {len(self.data.input)} x {result.dtype}")
 
     def seconds(self, one_call: Callable[[], None], batch: Callable[[], None]) -> float:
         """The slowest rank's time for the batch. An untimed call before it lines the ranks up."""
-        self.refill()
-        if not self.tensor.is_cuda:
+        if not self.data.input.is_cuda:
+            self.data.refill()  # sums that overflow could slow a CPU
             one_call()
             start = time.perf_counter()
             batch()
@@ -106,11 +106,12 @@ class Case:
     def prepare(self, mode: str, name: str) -> Callable[[], float]:
         """Checks the result, and returns a function that times one batch in microseconds per call."""
         make = self.graph if mode == "graph" else self.eager
+        self.eager(1)()  # NCCL connects a pair when it first talks, which it cannot do in a capture
         one_call = make(1)
-        self.check(one_call, name)
+        self.check(one_call, f"{name} ({mode})")
         calls, batch = 1, one_call
         for _ in range(2):  # one call alone seems slower than it is
-            wanted = int(calls * BATCH_SECONDS / self.seconds(one_call, batch))
+            wanted = int(calls * self.batch_seconds / self.seconds(one_call, batch))
             calls = max(1, min(MOST_CALLS_PER_BATCH[mode], wanted))
             batch = make(calls)
         # A whole replay in front keeps the GPU busy while the timed one is being launched.
@@ -162,11 +163,11 @@ def hardware(device: torch.device) -> str:
     return model[1] if model else platform.machine()
 
 
-def figures(microseconds: list[float], size: int, ranks: int) -> dict[str, float]:
+def figures(microseconds: list[float], size: int, bus: float) -> dict[str, float]:
     """The columns of nccl-tests."""
     median = statistics.median(microseconds)
     algbw = size / median / 1e3
-    values = {"us": median, "algbw_gbs": algbw, "busbw_gbs": algbw * 2 * (ranks - 1) / ranks}
+    values = {"us": median, "algbw_gbs": algbw, "busbw_gbs": algbw * bus}
     return {name: float(f"{value:.4g}") for name, value in values.items()}
 
 
@@ -178,30 +179,38 @@ def pin_to_own_cores(rank: int, ranks: int) -> None:
         os.sched_setaffinity(0, cores[rank * share : (rank + 1) * share])
 
 
+def measure_row(
+    job: Job, groups: dict[str, Any], device: torch.device, call_name: str, mode: str, dtype_name: str, size: int
+) -> dict[str, Any]:
+    dtype = getattr(torch, dtype_name)
+    data = Data(size // dtype.itemsize, dtype, device)
+    call = CALLS[call_name](data)
+    timers = {
+        name: Case(group, data, call, job.batch_seconds).prepare(mode, f"{name}'s {call_name}")
+        for name, group in groups.items()
+    }
+    # The libraries take turns, so that a slow spell of the machine hits both.
+    batches = [{name: timer() for name, timer in timers.items()} for _ in range(job.batches)]
+    row: dict[str, Any] = {"call": call_name, "mode": mode, "dtype": dtype_name, "bytes": size}
+    bus = bus_factor(call_name, job.ranks)
+    row |= {name: figures([batch[name] for batch in batches], size, bus) for name in groups}
+    return row | ({"ratio": round(row["peer"]["us"] / row["yali"]["us"], 3)} if "peer" in groups else {})
+
+
 def measure_on_rank(rank: int, job: Job) -> None:
     device = torch.device("cuda", rank % torch.cuda.device_count()) if job.device == "cuda" else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
         pin_to_own_cores(rank, job.ranks)
     # The benchmark's own bookkeeping runs on a group that is not timed.
-    dist.init_process_group("gloo", f"file://{job.folder}/store", TIMEOUT, job.ranks, rank)
+    dist.init_process_group("yali", f"file://{job.folder}/store", TIMEOUT, job.ranks, rank)
     peer, peer_name = make_peer(job)
     groups = {"yali": dist.new_group(backend="yali", timeout=TIMEOUT), **({"peer": peer} if peer else {})}
     workspace = first_call_bytes(groups["yali"], device)
 
-    rows = []
-    modes = ["eager", "graph"] if device.type == "cuda" else ["eager"]
-    cases = list(itertools.product(modes, job.dtypes, job.sizes))
-    for mode, dtype_name, size in tqdm(cases, f"{job.ranks} ranks", leave=False, disable=True if rank else None):
-        dtype = getattr(torch, dtype_name)
-        tensor = torch.empty(size // dtype.itemsize, dtype=dtype, device=device)
-        timers = {name: Case(group, tensor).prepare(mode, name) for name, group in groups.items()}
-        # The libraries take turns, so that a slow spell of the machine hits both.
-        batches = [{name: timer() for name, timer in timers.items()} for _ in range(job.batches)]
-        row: dict[str, Any] = {"mode": mode, "dtype": dtype_name, "bytes": size}
-        row |= {name: figures([batch[name] for batch in batches], size, job.ranks) for name in groups}
-        rows.append(row | ({"ratio": round(row["peer"]["us"] / row["yali"]["us"], 3)} if peer else {}))
-        del timers  # NCCL cannot be destroyed while a graph of its calls lives
+    cases = list(itertools.product(job.calls, job.modes, job.dtypes, job.sizes))
+    progress = tqdm(cases, f"{job.ranks} ranks", leave=False, disable=True if rank else None)
+    rows = [measure_row(job, groups, device, *case) for case in progress]
 
     if rank == 0:
         run = {"device": job.device, "ranks": job.ranks, "hardware": hardware(device), "peer": peer_name}

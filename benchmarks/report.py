@@ -12,8 +12,11 @@ MODE_NAMES = {"eager": "eager", "graph": "graph replay"}
 Run = dict[str, Any]
 
 
-def target(device: str, mode: str, size: int) -> float:
+def target(device: str, row: dict[str, Any]) -> float:
     """How many times as fast as the peer Yali should be."""
+    mode, size = row["mode"], row["bytes"]
+    if row["call"] != "all_reduce":
+        return 1
     if device == "cpu":
         return 10 if size <= 64 * KIB else 2
     if size <= 64 * KIB:
@@ -37,8 +40,8 @@ def missed_targets(runs: list[Run]) -> list[str]:
             missed.append(f"{run['label']}: {run['peer']}")
             continue
         for row in run["rows"]:
-            if row["ratio"] < (wanted := target(run["device"], row["mode"], row["bytes"])):
-                case = f"{size_name(row['bytes'])} of {row['dtype']}, {MODE_NAMES[row['mode']]}"
+            if row["ratio"] < (wanted := target(run["device"], row)):
+                case = f"{row['call']}, {size_name(row['bytes'])} of {row['dtype']}, {MODE_NAMES[row['mode']]}"
                 missed.append(f"{run['label']}: {case}: {row['ratio']:.2f} instead of {wanted}")
     return missed
 
@@ -50,18 +53,20 @@ def table(run: Run) -> str:
     lines = [
         f"\n{run['label']}: {run['hardware']}, PyTorch {run['torch']}, Yali {run['yali']}",
         f"Results checked. Median of the slowest rank. Workspace {run['first_call_bytes'] / MIB:.1f} MiB per rank.",
-        f"{'':30}{'Yali':28}{run['peer']}",
-        f"{'mode':7}{'type':10}{'size':>10}" + f"{'time (us)':>12}{'algbw':>8}{'busbw':>8}" * 2 + "   ratio  target",
+        f"{'':48}{'Yali':28}{run['peer']}",
+        f"{'call':18}{'mode':7}{'type':10}{'size':>10}"
+        + f"{'time (us)':>12}{'algbw':>8}{'busbw':>8}" * 2
+        + "   ratio  target",
     ]
     for row in run["rows"]:
-        line = f"{row['mode']:7}{row['dtype']:10}{size_name(row['bytes']):>10}{columns(row['yali'])}"
+        line = f"{row['call']:18}{row['mode']:7}{row['dtype']:10}{size_name(row['bytes']):>10}{columns(row['yali'])}"
         if "ratio" in row:
-            line += f"{columns(row['peer'])}{row['ratio']:8.2f}{target(run['device'], row['mode'], row['bytes']):8.1f}"
+            line += f"{columns(row['peer'])}{row['ratio']:8.2f}{target(run['device'], row):8.1f}"
         lines.append(line)
     return "\n".join([*lines, "algbw and busbw in GB/s"])
 
 
-def plot(runs: list[Run], path: Path) -> None:
+def plot(runs: list[Run], call: str, path: Path) -> None:
     """One panel per mode: the ratio to the peer, or without a peer, Yali's time."""
     compared = all("ratio" in row for run in runs for row in run["rows"])
     modes, dtypes, sizes = (
@@ -72,7 +77,7 @@ def plot(runs: list[Run], path: Path) -> None:
     for panel, mode in zip(panels, modes, strict=True):
         for index, run in enumerate(runs):
             for dtype, style in zip(dtypes, ["o-", "x--", "+:"], strict=False):
-                rows = [row for row in run["rows"] if (row["mode"], row["dtype"]) == (mode, dtype)]
+                rows = [row for row in run["rows"] if (row["call"], row["mode"], row["dtype"]) == (call, mode, dtype)]
                 values = [row["ratio"] if compared else row["yali"]["us"] for row in rows]
                 label = run["label"] if dtype == dtypes[0] else None
                 panel.plot([row["bytes"] for row in rows], values, style, color=f"C{index}", markersize=4, label=label)
@@ -89,5 +94,5 @@ def plot(runs: list[Run], path: Path) -> None:
     panels[0].set_ylabel(f"times as fast as {runs[0]['peer']}" if compared else "microseconds per call")
     panels[-1].legend()
     styles = ", ".join(f"{dtype} {line}" for dtype, line in zip(dtypes, ["solid", "dashed", "dotted"], strict=False))
-    figure.suptitle(f"Yali all_reduce on {runs[0]['hardware']} ({styles})")
+    figure.suptitle(f"Yali {call} on {runs[0]['hardware']} ({styles})")
     figure.savefig(path, dpi=110)

@@ -11,12 +11,14 @@ import hashlib
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 BYTE_VALUES = 256
@@ -54,8 +56,8 @@ def read_text(path: Path | None) -> torch.Tensor:
     return torch.frombuffer(bytearray(text), dtype=torch.uint8)
 
 
-def parse_arguments(ranks: int) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument(
         "--data", type=Path, metavar="FILE", help="text in any encoding (default: Python's help topics)"
     )
@@ -63,16 +65,15 @@ def parse_arguments(ranks: int) -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=32, help="sequences per step, over all ranks")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--backend", default="yali")
+    return parser
+
+
+def train(parser: argparse.ArgumentParser, distribute: Callable[[Transformer, argparse.Namespace], nn.Module]) -> None:
+    distributed = "WORLD_SIZE" in os.environ
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     arguments = parser.parse_args()
     if arguments.batch < ranks:
         parser.error(f"--batch {arguments.batch} leaves some of the {ranks} ranks without a sequence")
-    return arguments
-
-
-def main() -> None:
-    distributed = "WORLD_SIZE" in os.environ
-    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    arguments = parse_arguments(ranks)
     text = read_text(arguments.data)
 
     # Yali's sums repeat by themselves. These two lines make PyTorch's own kernels do the same.
@@ -84,10 +85,10 @@ def main() -> None:
     if arguments.device == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
         torch.cuda.set_device(device)
-    model: nn.Module = Transformer().to(device)
     if distributed:
         dist.init_process_group(arguments.backend)
-        model = DistributedDataParallel(model)
+    whole = Transformer().to(device)
+    model = distribute(whole, arguments) if distributed else whole
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
     def report(line: str) -> None:
@@ -102,8 +103,8 @@ def main() -> None:
         starts = torch.randint(len(text) - CONTEXT, (arguments.batch, 1), generator=sampler)
         windows = text[starts[rank::ranks] + torch.arange(CONTEXT + 1)].to(device, torch.long)
         logits = model(windows[:, :-1])
-        # Weighted so that DDP's average over the ranks is the mean over the batch, even if their shares differ.
-        total = nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten(), reduction="sum")
+        # Weighted so that the average over the ranks is the mean over the batch, even if their shares differ.
+        total = nn.functional.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten(), reduction="sum")
         loss = total * ranks / (arguments.batch * CONTEXT)
         optimizer.zero_grad()
         loss.backward()
@@ -115,7 +116,8 @@ def main() -> None:
                 dist.all_reduce(mean)
             report(f"step {step:4d}  loss {mean.item():.7f}")
 
-    weights = nn.utils.parameters_to_vector(model.parameters()).detach().cpu().view(torch.uint8)
+    gathered = [weight.full_tensor() if isinstance(weight, DTensor) else weight for weight in model.parameters()]
+    weights = nn.utils.parameters_to_vector(gathered).detach().cpu().view(torch.uint8)
     report(f"checksum of the weights {hashlib.sha256(bytes(weights.tolist())).hexdigest()[:16]}")
     report(f"took {time.perf_counter() - start:.1f} s")
     if distributed:
@@ -123,4 +125,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    train(make_parser(__doc__), lambda model, _: DistributedDataParallel(model))

@@ -1,5 +1,3 @@
-from contextlib import nullcontext
-
 import pytest
 import torch
 from ranks import Ranks
@@ -16,7 +14,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def _mps():
-    with private_mps() if 0 < GPUS < 8 else nullcontext():
+    with private_mps(8):
         yield
 
 

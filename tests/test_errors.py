@@ -17,6 +17,7 @@ def _refusals(rank, size, device):
     def tensor(dtype=torch.float32, count=4):
         return torch.ones(count, device=device).to(dtype)
 
+    backend = dist.group.WORLD._get_backend(torch.device(device))
     freed = tensor()
     freed.untyped_storage().resize_(0)
     refusals = {
@@ -24,9 +25,9 @@ def _refusals(rank, size, device):
         "cannot reduce bfloat16 with bxor": lambda: dist.all_reduce(tensor(torch.bfloat16), Op.BXOR, async_op=True),
         "cannot reduce bool with avg": lambda: dist.all_reduce(tensor(torch.bool), Op.AVG),
         "int32 with premul_sum": lambda: dist.all_reduce(tensor(torch.int32), dist._make_nccl_premul_sum(2.0)),
-        "complex tensors with max": lambda: dist.group.WORLD.allreduce(tensor(torch.complex64), Op.MAX),
+        "complex numbers with max": lambda: dist.group.WORLD.allreduce(tensor(torch.complex64), Op.MAX),
         "cannot reduce tensors of Float8_e5m2": lambda: dist.all_reduce(tensor(torch.float8_e5m2)),
-        "dense tensors.*layout Sparse": lambda: dist.all_reduce(tensor().to_sparse()),
+        "dense tensors.*layout Sparse": lambda: backend.broadcast(tensor().to_sparse(), 0),
         "expanded tensor": lambda: dist.all_reduce(tensor(count=1).expand(4)),
         "storage has been freed": lambda: dist.all_reduce(freed),
         "one tensor per rank, not 2": lambda: dist.group.WORLD.allreduce([tensor(), tensor()]),
@@ -35,8 +36,27 @@ def _refusals(rank, size, device):
         "input of 4 elements, but this rank's output has 5": lambda: dist.all_gather([tensor(count=5)] * 2, tensor()),
         "output of 9 elements for 2 inputs of 4": lambda: dist.all_gather_into_tensor(tensor(count=9), tensor()),
         "input of Float and an output of Int": lambda: dist.all_gather_into_tensor(tensor(torch.int32, 8), tensor()),
+        "output of 4 elements, but this rank's input has 3": lambda: dist.reduce_scatter(
+            tensor(), [tensor(count=3)] * 2
+        ),
+        "1 input tensors for 2 ranks": lambda: dist.reduce_scatter(tensor(), [tensor()]),
+        "input of 7 elements for 2 outputs of 4": lambda: dist.reduce_scatter_tensor(tensor(), tensor(count=7)),
+        "root -1 is not one": lambda: dist.group.WORLD.reduce(tensor(), -1),
+        "gather got 1 output tensors for 2 ranks": lambda: dist.gather(tensor(), [tensor()], 0),
+        r"input of shape \[2, 2\], but .* shape \[4\]": lambda: dist.scatter(tensor(), [tensor().view(2, 2)] * 2, 0),
+        "only on its root, rank 1": lambda: dist.group.WORLD.gather([tensor()] * 2, tensor(), 1),
+        "3 rows, which do not divide among 2": lambda: dist.all_to_all_single(tensor(count=3), tensor(count=3)),
+        "3 input splits for 2 ranks": lambda: dist.all_to_all_single(tensor(), tensor(), None, [1, 1, 2]),
+        r"output splits \[5, -1\], .* 4 rows": lambda: dist.all_to_all_single(tensor(), tensor(), [5, -1]),
+        r"input splits \[2, 1\], .* 4 rows": lambda: dist.all_to_all_single(tensor(), tensor(), None, [2, 1]),
+        "send 2 elements to itself, but receive 3": lambda: dist.all_to_all_single(tensor(), tensor(count=4), [3, 1]),
+        "all_to_all got 1 output tensors": lambda: dist.all_to_all([tensor()], [tensor()] * 2),
+        "peer 2 is not one": lambda: dist.group.WORLD.send([tensor()], 2, 0),
+        "recv cannot write to an expanded": lambda: dist.recv(tensor(count=1).expand(4), 1),
+        "1 outputs for 2 inputs": lambda: dist.group.WORLD.allgather_into_tensor_coalesced([tensor()], [tensor()] * 2),
     }
     if device == "cuda":
+        refusals["needs a source rank"] = lambda: dist.recv(tensor())
         refusals["input on cuda:. and an output on cpu"] = lambda: dist.all_gather([torch.ones(4)] * 2, tensor())
     for message, call in refusals.items():
         if rank == 0:  # alone, which shows that nothing was sent

@@ -17,6 +17,16 @@ def test_training_converges_follows_one_process_and_repeats_exactly(device):
     assert losses(first)[-1] < losses(first)[0] / 2
     assert losses(first) == pytest.approx(losses(python(*arguments)), abs=1e-3)
     assert first.stdout.split("took")[0] == second.stdout.split("took")[0]
+    sharded = torchrun(2, EXAMPLE.with_name("train_fsdp2.py"), *arguments[1:])
+    assert losses(sharded) == pytest.approx(losses(first), abs=1e-3)
+
+
+def test_tensor_parallel_decoding_gives_the_tokens_of_one_process(device):
+    arguments = [EXAMPLE.with_name("decode_tensor_parallel.py"), "--device", device, "--width", 64, "--tokens", 24]
+    split, alone = (
+        result.stdout.splitlines()[0].split()[1:] for result in (torchrun(2, *arguments), python(*arguments))
+    )
+    assert split == alone and len(alone) == 24 and len(set(alone)) > 1
 
 
 def test_the_users_text_is_what_it_learns(tmp_path):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from calls import CALLS, Data
 from ranks import Ranks, before_rank_0, new_group
 
 pytestmark = pytest.mark.gpu
@@ -43,6 +44,24 @@ def _replays(rank, size, device):
 
 def test_replays_interleave_with_eager_calls_and_other_graphs(ranks):
     ranks.run(4, _replays, "cuda")
+
+
+def _every_call(rank, size, device):
+    for count in (size * 5, size * 300_000):
+        for name, make in CALLS.items():
+            call = make(data := Data(count, torch.float32, torch.device(device)))
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                call.run(None)
+            for _ in range(3):
+                if call.result is not None:
+                    call.result.fill_(torch.nan)
+                data.refill()
+                graph.replay()
+                assert call.result is None or torch.equal(call.result, call.expected()), (name, count)
+
+
+def test_every_collective_and_message_can_be_captured_even_as_the_first_call(ranks):
+    ranks.run(3, _every_call, "cuda")
 
 
 @pytest.mark.parametrize("setting", ["expandable_segments:True", "backend:cudaMallocAsync"])
@@ -87,6 +106,25 @@ def _replay_after_the_group(rank, size, device):
 
 def test_a_graph_keeps_its_workspace_when_its_group_is_destroyed(ranks):
     ranks.run(2, _replay_after_the_group, "cuda")
+
+
+def _unordered_messages(rank, size, device):
+    tensor = torch.ones(10, device=device)
+    dist.send(tensor, 1) if rank == 0 else dist.recv(tensor, 0)
+    with before_rank_0("failed"):
+        if rank == 1:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                dist.recv(tensor, 0)
+            work = dist.irecv(tensor, 0)
+            graph.replay()
+            torch.cuda.synchronize()
+            assert tensor.isnan().all()
+            with pytest.raises(dist.DistBackendError, match="two messages between rank 1 and rank 0 ran at once"):
+                work.wait()
+
+
+def test_a_replayed_message_that_overtakes_another_fails(ranks):
+    ranks.run(2, _unordered_messages, "cuda")
 
 
 def _unordered_replays(rank, size, device):

@@ -14,6 +14,9 @@ ORDERED = r"^\s*(?:@\S+ )?((?:atom|red|fence|membar)\.\S+|(?:ld|st)\S*\.(?:volat
 
 @pytest.fixture(scope="module")
 def ptx(tmp_path_factory):
+    kept = ROOT / "build/cpp/tests/cpp/kernels.ptx"  # by `make test-cpp`
+    if kept.exists() and all(source.stat().st_mtime < kept.stat().st_mtime for source in ROOT.glob("csrc/**/*.*")):
+        return kept.read_text()
     output = tmp_path_factory.mktemp("ptx") / "kernels.ptx"
     flags = ["-std=c++20", "-O3", "-arch=sm_90", "--use_fast_math", f"-I{ROOT}/csrc/include"]
     subprocess.run(["nvcc", *flags, "-ptx", ROOT / "csrc/torch/kernels.cu", "-o", output], check=True, timeout=600)
@@ -33,14 +36,14 @@ def test_every_signal_has_system_scope(ptx):
 
 
 def test_flash_sends_and_polls_whole_flagged_words(ptx):
-    bodies = kernels(ptx, "FlashLane")
-    assert len(bodies) == 6
+    bodies = kernels(ptx, "FlashLane") + kernels(ptx, "uneven") + kernels(ptx, "message")
+    assert len(bodies) == 7
     assert all("st.relaxed.sys.global.v2.u64" in body and "ld.relaxed.sys.global.v2.u64" in body for body in bodies)
 
 
 def test_stream_signals_with_release_and_waits_with_acquire(ptx):
-    bodies = kernels(ptx, "StreamLane")
-    assert len(bodies) == 6
+    bodies = kernels(ptx, "StreamLane") + kernels(ptx, "uneven") + kernels(ptx, "message")
+    assert len(bodies) == 7
     assert all("st.release.sys" in body and "ld.acquire.sys" in body for body in bodies)
 
 

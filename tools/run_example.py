@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -20,7 +19,7 @@ def main() -> int:
         gpus = 0
     ranks = {0: 2, 1: 4}.get(gpus, min(gpus, 8))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-    with private_mps() if gpus == 1 else nullcontext():
+    with private_mps(ranks if gpus else 0):
         return subprocess.call([*torchrun, EXAMPLE, "--device", "cuda" if gpus else "cpu", *sys.argv[1:]])
 
 

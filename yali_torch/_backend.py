@@ -17,11 +17,10 @@ def _ranks_on_machine() -> int:
 
 
 def create_backend(options: Any) -> extension.ProcessGroupYali:
-    # The store may hold the keys of workers that torchrun has restarted, or of another group of this name.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    # The store may hold the keys of another group of this name.
     members = ",".join(map(str, options.global_ranks_in_group))
     return extension.ProcessGroupYali(
-        store=dist.PrefixStore(f"yali/{attempt}/{options.group_size}/{members}", options.store),
+        store=dist.PrefixStore(f"of {members}", options.store),
         rank=options.group_rank,
         size=options.group_size,
         timeout=options.timeout,

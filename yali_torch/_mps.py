@@ -10,14 +10,19 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 _CONTROL = "nvidia-cuda-mps-control"
 _PIPES = "CUDA_MPS_PIPE_DIRECTORY"
 _LOGS = "CUDA_MPS_LOG_DIRECTORY"
 
 
 @contextmanager
-def private_mps() -> Iterator[bool]:
-    """Processes started inside run under MPS. Yields False, and does nothing, where it cannot be started."""
+def private_mps(ranks: int) -> Iterator[bool]:
+    """Processes started inside run under MPS, if so many would share a GPU and it can be started. Yields whether."""
+    if not 0 < torch.cuda.device_count() < ranks:
+        yield False
+        return
     if _PIPES in os.environ or shutil.which(_CONTROL) is None:
         yield _PIPES in os.environ
         return

@@ -1,32 +1,34 @@
 #include "process_group.hpp"
 
 #include <ATen/detail/CUDAHooksInterface.h>
-#include <ATen/record_function.h>
 #include <c10/core/CachingDeviceAllocator.h>
-#include <pybind11/pybind11.h>
 
 #include <iostream>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
-#include "errors.hpp"
+#include "arguments.hpp"
+#include "monitored_barrier.hpp"
+#include "sparse.hpp"
 #include "store_bootstrap.hpp"
-#include "tensors.hpp"
 
 namespace yali_torch {
 namespace {
 
-using Use = Flat::Use;
-using yali::detail::bytes_at;
-using yali::detail::Collective;
+using c10d::OpType;
+using yali::detail::Group;
+using yali::detail::Placement;
 
-/// Where one rank's contribution to an allgather goes.
-struct Destination {
-  void* data;
-  std::size_t count;
-};
+std::mutex live_groups_mutex;
+std::vector<c10::weak_intrusive_ptr<ProcessGroupYali>> live_groups;
 
-/// The current stream of the GPU that this rank works on, if it works on one. It does not initialise CUDA.
-std::optional<c10::Stream> gpu_stream_in_use(const yali::detail::Group& comm, const c10d::BarrierOptions& options) {
-  if (!at::detail::getCUDAHooks().isBuilt() || !c10::getDeviceAllocator(at::kCUDA)->initialized()) return std::nullopt;
+/// It does not initialise CUDA.
+bool process_uses_cuda() {
+  return at::detail::getCUDAHooks().isBuilt() && c10::getDeviceAllocator(at::kCUDA)->initialized();
+}
+
+/// The current stream of the GPU that this rank works on, if it works on one.
+std::optional<c10::Stream> gpu_stream_in_use(const Group& comm, const c10d::BarrierOptions& options) {
+  if (!process_uses_cuda()) return std::nullopt;
   const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
   c10::Device device = cuda.getDevice();
   if (options.device && options.device->is_cuda() && options.device->has_index()) device = *options.device;
@@ -35,63 +37,42 @@ std::optional<c10::Stream> gpu_stream_in_use(const yali::detail::Group& comm, co
   return cuda.getStream(device);
 }
 
-/// Copies the input first if it lies in the outputs anywhere but in this rank's own place.
-void gather_into(yali::detail::Group& comm, const at::Tensor& input, std::span<const Destination> destinations,
-                 const yali::detail::Placement& where) {
-  const yali::DataType type = Elements(input).type;
-  const Flat flat(input, Use::kRead);
-  const bool in_the_way = flat.data() != destinations[comm.rank()].data &&
-                          std::ranges::any_of(destinations, [&](const Destination& destination) {
-                            return yali::detail::overlap(flat.data(), input.nbytes(), destination.data,
-                                                         destination.count * yali::detail::facts(type).bytes);
-                          });
-  const at::Tensor copy = in_the_way ? input.clone(at::MemoryFormat::Contiguous) : at::Tensor();
-
-  // The library takes the destinations as offsets into one buffer, which starts at the lowest.
-  std::uintptr_t base = UINTPTR_MAX;
-  for (const Destination& destination : destinations) {
-    if (destination.count != 0) base = std::min(base, reinterpret_cast<std::uintptr_t>(destination.data));
-  }
-  std::byte* recv = nullptr;
-  std::vector<yali::detail::Range> parts;
-  for (const Destination& destination : destinations) {
-    const std::size_t offset = destination.count == 0 ? 0 : reinterpret_cast<std::uintptr_t>(destination.data) - base;
-    if (destination.count != 0 && offset == 0) recv = bytes_at(destination.data);
-    parts.push_back({offset, destination.count * yali::detail::facts(type).bytes});
-  }
-  const auto operation = yali::detail::parted_operation(Collective::kAllgather, type, parts, comm.rank());
-  comm.run(operation.call({bytes_at(in_the_way ? copy.const_data_ptr() : flat.data()), recv}), where);
-}
-
-/// The queue's thread takes the GIL to run callbacks and to drop tensors, so whoever waits for it must not hold it.
-std::unique_ptr<pybind11::gil_scoped_release> without_gil() {
-  const bool held = Py_IsInitialized() != 0 && PyGILState_Check() != 0;
-  return held ? std::make_unique<pybind11::gil_scoped_release>() : nullptr;
-}
-
 }  // namespace
 
-ProcessGroupYali::ProcessGroupYali(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
-                                   const yali::CommOptions& options, std::string cuda_refusal)
-    : Backend(rank, size), cuda_refusal_(std::move(cuda_refusal)) {
-  comm_ = with_torch_errors([&] {
-    return std::make_shared<yali::detail::Group>(std::make_unique<StoreBootstrap>(std::move(store), rank, size),
-                                                 options);
-  });
+c10::intrusive_ptr<ProcessGroupYali> ProcessGroupYali::create(StorePtr store, int rank, int size,
+                                                              const yali::CommOptions& options,
+                                                              std::string cuda_refusal) {
+  const auto released = without_gil();
+  auto comm = with_torch_errors(
+      [&] { return std::make_shared<Group>(std::make_unique<StoreBootstrap>(std::move(store), rank, size), options); });
+  auto group = c10::make_intrusive<ProcessGroupYali>(std::move(comm), std::move(cuda_refusal));
+  const std::lock_guard lock(live_groups_mutex);
+  std::erase_if(live_groups, [](const auto& known) { return known.expired(); });
+  live_groups.emplace_back(group);
+  return group;
 }
+
+ProcessGroupYali::ProcessGroupYali(std::shared_ptr<Group> comm, std::string cuda_refusal)
+    : Backend(comm->rank(), comm->size()), comm_(std::move(comm)), scheduler_(comm_, std::move(cuda_refusal)) {}
 
 ProcessGroupYali::~ProcessGroupYali() { shutdown(); }
 
-void ProcessGroupYali::abort() { comm_->abort(); }
-
-void ProcessGroupYali::end_thread() {
+void ProcessGroupYali::end_all_threads() {
   const auto released = without_gil();
-  host_queue_.end_thread();
+  std::unique_lock lock(live_groups_mutex);
+  const auto groups = std::exchange(live_groups, {});
+  lock.unlock();
+  for (const auto& known : groups) {
+    const auto group = known.lock();
+    if (!group) continue;
+    group->scheduler_.end_thread();
+    group->comm_->messenger().end_thread();
+  }
 }
 
 void ProcessGroupYali::shutdown() {
   const auto released = without_gil();
-  host_queue_.end_thread();
+  scheduler_.end_thread();
   try {
     comm_->close();
   } catch (const std::exception& unseen) {
@@ -99,155 +80,257 @@ void ProcessGroupYali::shutdown() {
   }
 }
 
-c10::Stream ProcessGroupYali::side_stream(c10::Device device) {
-  const std::lock_guard lock(side_stream_mutex_);
-  if (!side_stream_ || side_stream_->device() != device) {
-    // With priority, so that peers do not spin while this rank's kernel queues behind its own compute.
-    side_stream_ = c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, /*isHighPriority=*/true);
+c10d::ErrorType ProcessGroupYali::getError() {
+  try {
+    comm_->check();
+    return c10d::ErrorType::SUCCESS;
+  } catch (const yali::TimeoutError&) {
+    return c10d::ErrorType::TIMEOUT;
+  } catch (const yali::Error&) {
+    return c10d::ErrorType::COMM_ERROR;
   }
-  return *side_stream_;
 }
 
-template <class CollectiveOptions, class Body>
-ProcessGroupYali::WorkPtr ProcessGroupYali::launch(CallInfo call, c10::Device device, const CollectiveOptions& options,
-                                                   Body body) {
-  TORCH_CHECK_WITH(DistBackendError, device.is_cpu() || cuda_refusal_.empty(), cuda_refusal_);
-  ++calls_;
-  yali::detail::Placement where;
-  if (options.timeout != c10d::kUnsetTimeout) where.timeout = options.timeout;
-  const auto run = [comm = comm_.get(), body](const CallInfo& info, const yali::detail::Placement& there) {
-    // Copies to and from strided tensors are no business of autograd's.
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    with_torch_errors([&] { body(*comm, info, there); });
-  };
-  const auto run_now = [&] {
-    RECORD_USER_SCOPE_WITH_INPUTS(call.title, std::vector<c10::IValue>(call.inputs.begin(), call.inputs.end()));
-    run(call, where);
-  };
-
-  if (device.is_cpu()) {
-    if (!options.asyncOp) {
-      host_queue_.run(run_now);
-      return nullptr;
-    }
-    auto work = c10::make_intrusive<HostWork>(comm_, call, host_queue_.id());
-    host_queue_.post([work, run, call = std::move(call), where] { work->run([&] { run(call, where); }); });
-    return work;
-  }
-
-  const c10::Stream current = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-  const c10::Stream stream = options.asyncOp ? side_stream(device) : current;
-  where.gpu = {device.index(), static_cast<yali::CudaStream>(stream.native_handle())};
-  if (!options.asyncOp) {
-    run_now();
-    return nullptr;
-  }
-  c10::Event inputs_ready(device.type());
-  inputs_ready.record(current);
-  inputs_ready.block(stream);
-  const c10::StreamGuard on_side_stream(stream);
-  run_now();
-  return c10::make_intrusive<DeviceWork>(comm_, call, stream);
+c10::intrusive_ptr<c10d::Backend::Options> ProcessGroupYali::getBackendOptions() {
+  // A new object each time, because PyTorch turns it into a split group's options.
+  return c10::make_intrusive<Options>("yali", std::chrono::duration_cast<std::chrono::milliseconds>(comm_->timeout()));
 }
 
-ProcessGroupYali::WorkPtr ProcessGroupYali::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
+c10::intrusive_ptr<c10d::Backend> ProcessGroupYali::split(const StorePtr& store, const std::vector<int>& ranks,
+                                                          const c10::intrusive_ptr<Options>& options) {
+  for (const int member : ranks) checked_rank(member, size_, "split_group: rank");
+  const auto me = std::ranges::find(ranks, rank_);
+  if (me == ranks.end()) return nullptr;
+  return create(c10::make_intrusive<c10d::PrefixStore>(c10::str("split ", c10::ArrayRef(ranks)), store),
+                static_cast<int>(me - ranks.begin()), static_cast<int>(ranks.size()),
+                {options->timeout, comm_->ranks_on_machine()}, scheduler_.cuda_refusal());
+}
+
+void ProcessGroupYali::eagerConnectSingleDevice(at::Device device) {
+  // A group that cannot use the GPU may still be meant for CPU tensors.
+  if (!device.is_cuda() || !scheduler_.cuda_refusal().empty() || size_ > yali::detail::kMaxDeviceRanks) return;
+  const auto released = without_gil();
+  with_torch_errors([&] { comm_->prepare({yali::detail::Gpu{device.index(), nullptr}}); });
+}
+
+Arguments ProcessGroupYali::arguments(const char* call) const { return {call, rank_, size_}; }
+
+template <class Add>
+bool ProcessGroupYali::coalesce(Add add) {
+  const std::lock_guard lock(coalescing_mutex_);
+  const auto open = coalescing_.find(std::this_thread::get_id());
+  if (open != coalescing_.end()) add(open->second);
+  return open != coalescing_.end();
+}
+
+template <class Body>
+WorkPtr ProcessGroupYali::launch_collective(const CallInfo& call, const Route& route, Body body) {
+  ++collectives_;
+  WorkPtr work = scheduler_.launch(call, route, std::move(body));
+  if (work) coalesce([&](Coalesced& calls) { calls.works.push_back(work); });
+  return work;
+}
+
+template <class CollectiveOptions>
+WorkPtr ProcessGroupYali::run(OpType type, const char* title, const CollectiveOptions& options, Steps steps) {
+  CallInfo call{type, title, {}, {}};
+  for (const Step& step : steps) {
+    const Operand& result = step.is_in_place() ? step.input : step.output;
+    call.inputs.insert(call.inputs.end(), step.input.tensors.begin(), step.input.tensors.end());
+    call.outputs.insert(call.outputs.end(), result.tensors.begin(), result.tensors.end());
+    if (step.reduction.factor.defined()) call.also_read.push_back(step.reduction.factor);
+  }
+  const Route route{steps[0].any_tensor().device(), options.asyncOp, options.timeout};
+  return launch_collective(call, route, [steps = std::move(steps)](Group& comm, const Placement& where) {
+    for (const Step& step : steps) step.run(comm, where);
+  });
+}
+
+WorkPtr ProcessGroupYali::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   const at::Tensor& tensor = only(tensors, "all_reduce");
-  check_writable(tensor, "all_reduce");
-  const Reduction reduction = with_torch_errors([&] { return Reduction(options.reduceOp, tensor); });
-  CallInfo call{c10d::OpType::ALLREDUCE, "yali:all_reduce", tensors, tensors};
-  if (reduction.factor.defined()) call.inputs.push_back(reduction.factor);
-  return launch(
-      std::move(call), tensor.device(), options,
-      [op = reduction.op, number = reduction.number](yali::detail::Group& comm, const CallInfo& info,
-                                                     const yali::detail::Placement& where) {
-        const at::Tensor factor = info.inputs.size() > 1 ? info.inputs[1].to(at::kDouble) : at::Tensor();
-        const Flat flat(info.outputs[0], Use::kUpdate);
-        const Elements elements(info.outputs[0]);
-        auto operation =
-            yali::detail::whole_operation(Collective::kAllreduce, elements.type, info.outputs[0].nbytes(), comm.rank());
-        operation.fingerprint.op = op;
-        std::byte* data = bytes_at(flat.data());
-        comm.run(operation.call({data, data, number, factor.defined() ? factor.const_data_ptr<double>() : nullptr}),
-                 where);
-        flat.write_back();
+  if (tensor.is_sparse()) return allreduce_sparse(tensors, options);
+  return run(OpType::ALLREDUCE, "yali:all_reduce", options,
+             {arguments("all_reduce").allreduce(tensor, options.reduceOp)});
+}
+
+WorkPtr ProcessGroupYali::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) {
+  const at::Tensor& tensor = only(tensors, "all_reduce");
+  if (!tensor.is_sparse()) return allreduce(tensors, options);
+  // It allocates the result, which must belong to the stream that will use it.
+  const Route route{tensor.device(), options.asyncOp, options.timeout, Route::kCurrentStream};
+  return launch_collective(
+      {OpType::_ALLREDUCE_SPARSE, "yali:sparse_all_reduce", tensors, tensors}, route,
+      [tensor, reduction = Reduction(options.reduceOp, tensor)](Group& comm, const Placement& where) {
+        allreduce_sparse_tensor(comm, tensor, reduction, where);
       });
 }
 
-ProcessGroupYali::WorkPtr ProcessGroupYali::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) {
-  return allreduce(tensors, options);  // which refuses it, naming the layout
+WorkPtr ProcessGroupYali::allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) {
+  const Arguments given = arguments("all_reduce_coalesced");
+  const auto step = [&](std::size_t index) { return given.allreduce(tensors[index], options.reduceOp); };
+  return run(OpType::COALESCED, "yali:all_reduce", options, given.coalesced(tensors.size(), tensors, step));
 }
 
-ProcessGroupYali::WorkPtr ProcessGroupYali::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  const at::Tensor& tensor = only(tensors, "broadcast");
-  with_torch_errors([&] { yali::detail::check_rank(options.rootRank, size_, "root"); });
-  const auto root = static_cast<int>(options.rootRank);
-  root == rank_ ? check_readable(tensor, "broadcast") : check_writable(tensor, "broadcast");
-  return launch({c10d::OpType::BROADCAST, "yali:broadcast", tensors, tensors}, tensor.device(), options,
-                [root](yali::detail::Group& comm, const CallInfo& info, const yali::detail::Placement& where) {
-                  const Flat flat(info.outputs[0], root == comm.rank() ? Use::kRead : Use::kWrite);
-                  const Elements elements(info.outputs[0]);
-                  const auto operation = yali::detail::whole_operation(Collective::kBroadcast, elements.type,
-                                                                       info.outputs[0].nbytes(), comm.rank(), root);
-                  comm.run(operation.call({bytes_at(flat.data()), bytes_at(flat.data())}), where);
-                  flat.write_back();
-                });
+WorkPtr ProcessGroupYali::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
+  return run(OpType::REDUCE, "yali:reduce", options,
+             {arguments("reduce").reduce(tensors, options.reduceOp, options.rootRank)});
 }
 
-ProcessGroupYali::WorkPtr ProcessGroupYali::allgather(std::vector<Tensors>& outputs, Tensors& inputs,
-                                                      const c10d::AllgatherOptions& options) {
-  const at::Tensor& input = only(inputs, "all_gather");
-  const Tensors& list = only(outputs, "all_gather");
-  check_readable(input, "all_gather");
-  TORCH_CHECK_VALUE(std::ssize(list) == size_, "yali: all_gather got ", list.size(), " output tensors for ", size_,
-                    " ranks");
-  for (const at::Tensor& output : list) check_gathered(output, input, "all_gather");
-  TORCH_CHECK_VALUE(list[rank_].numel() == input.numel(), "yali: all_gather got an input of ", input.numel(),
-                    " elements, but this rank's output has ", list[rank_].numel());
-  return launch({c10d::OpType::ALLGATHER, "yali:all_gather", inputs, list}, input.device(), options,
-                [](yali::detail::Group& comm, const CallInfo& info, const yali::detail::Placement& where) {
-                  std::vector<Flat> flats;
-                  std::vector<Destination> destinations;
-                  for (const at::Tensor& output : info.outputs) {
-                    destinations.push_back({flats.emplace_back(output, Use::kWrite).data(), Elements(output).count});
-                  }
-                  gather_into(comm, info.inputs[0], destinations, where);
-                  for (const Flat& flat : flats) flat.write_back();
-                });
+WorkPtr ProcessGroupYali::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
+  return run(OpType::BROADCAST, "yali:broadcast", options,
+             {arguments("broadcast").broadcast(tensors, options.rootRank)});
 }
 
-ProcessGroupYali::WorkPtr ProcessGroupYali::_allgather_base(at::Tensor& output, at::Tensor& input,
-                                                            const c10d::AllgatherOptions& options) {
-  check_readable(input, "all_gather_into_tensor");
-  check_gathered(output, input, "all_gather_into_tensor");
-  TORCH_CHECK_VALUE(output.numel() == input.numel() * size_, "yali: all_gather_into_tensor got an output of ",
-                    output.numel(), " elements for ", size_, " inputs of ", input.numel());
-  return launch(
-      {c10d::OpType::_ALLGATHER_BASE, "yali:all_gather", {input}, {output}}, input.device(), options,
-      [](yali::detail::Group& comm, const CallInfo& info, const yali::detail::Placement& where) {
-        const Flat all(info.outputs[0], Use::kWrite);
-        const at::Tensor& mine = info.inputs[0];
-        std::vector<Destination> destinations(comm.size());
-        for (std::size_t rank = 0; rank < destinations.size(); ++rank) {
-          destinations[rank] = {static_cast<std::byte*>(all.data()) + rank * mine.nbytes(), Elements(mine).count};
-        }
-        gather_into(comm, mine, destinations, where);
-        all.write_back();
-      });
+WorkPtr ProcessGroupYali::allgather(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) {
+  return run(OpType::ALLGATHER, "yali:all_gather", options,
+             {arguments("all_gather").allgather(only(outputs, "all_gather"), only(inputs, "all_gather"))});
+}
+
+WorkPtr ProcessGroupYali::_allgather_base(at::Tensor& output, at::Tensor& input,
+                                          const c10d::AllgatherOptions& options) {
+  return run(OpType::_ALLGATHER_BASE, "yali:all_gather", options,
+             {arguments("all_gather_into_tensor").allgather(output, input)});
+}
+
+/// outputs[r][i] takes rank r's inputs[i].
+WorkPtr ProcessGroupYali::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                                              const c10d::AllgatherOptions& options) {
+  const Arguments given = arguments("all_gather_coalesced");
+  given.check_length(outputs.size(), "lists of output");
+  const auto odd = std::ranges::find_if(outputs, [&](const Tensors& list) { return list.size() != inputs.size(); });
+  const auto step = [&](std::size_t index) {
+    Tensors column;
+    for (const Tensors& list : outputs) column.push_back(list[index]);
+    return given.allgather(column, inputs[index]);
+  };
+  return run(OpType::COALESCED, "yali:all_gather", options,
+             given.coalesced(odd == outputs.end() ? inputs.size() : odd->size(), inputs, step));
+}
+
+WorkPtr ProcessGroupYali::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                          const c10d::AllgatherOptions& options) {
+  const Arguments given = arguments("all_gather_into_tensor");
+  const auto step = [&](std::size_t index) { return given.allgather(outputs[index], inputs[index]); };
+  return run(OpType::COALESCED, "yali:all_gather", options, given.coalesced(outputs.size(), inputs, step));
+}
+
+WorkPtr ProcessGroupYali::reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                                         const c10d::ReduceScatterOptions& options) {
+  const char* call = "reduce_scatter";
+  return run(OpType::REDUCE_SCATTER, "yali:reduce_scatter", options,
+             {arguments(call).reduce_scatter(only(outputs, call), only(inputs, call), options.reduceOp)});
+}
+
+WorkPtr ProcessGroupYali::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                               const c10d::ReduceScatterOptions& options) {
+  return run(OpType::_REDUCE_SCATTER_BASE, "yali:reduce_scatter", options,
+             {arguments("reduce_scatter_tensor").reduce_scatter(output, input, options.reduceOp)});
+}
+
+WorkPtr ProcessGroupYali::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                          const c10d::ReduceScatterOptions& options) {
+  const Arguments given = arguments("reduce_scatter_tensor");
+  const auto step = [&](std::size_t index) {
+    return given.reduce_scatter(outputs[index], inputs[index], options.reduceOp);
+  };
+  return run(OpType::COALESCED, "yali:reduce_scatter", options, given.coalesced(outputs.size(), inputs, step));
+}
+
+WorkPtr ProcessGroupYali::gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) {
+  return run(OpType::GATHER, "yali:gather", options,
+             {arguments("gather").gather(outputs, only(inputs, "gather"), options.rootRank)});
+}
+
+#ifdef C10D_BACKEND_HAS_WINDOW
+WorkPtr ProcessGroupYali::gather_single(at::Tensor& output, at::Tensor& input, const c10d::GatherOptions& options) {
+  return run(OpType::GATHER, "yali:gather", options,
+             {arguments("gather_single").gather(output, input, options.rootRank)});
+}
+#endif
+
+WorkPtr ProcessGroupYali::scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& options) {
+  return run(OpType::SCATTER, "yali:scatter", options,
+             {arguments("scatter").scatter(only(outputs, "scatter"), inputs, options.rootRank)});
+}
+
+WorkPtr ProcessGroupYali::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
+  return run(OpType::ALLTOALL, "yali:all_to_all", options, {arguments("all_to_all").alltoall(outputs, inputs)});
+}
+
+WorkPtr ProcessGroupYali::alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<std::int64_t>& output_splits,
+                                        std::vector<std::int64_t>& input_splits, const c10d::AllToAllOptions& options) {
+  return run(OpType::ALLTOALL_BASE, "yali:all_to_all", options,
+             {arguments("all_to_all_single").alltoall(output, input, output_splits, input_splits)});
 }
 
 /// Always meets on the host, after this rank's GPU work. Ranks then agree whatever device each one names.
-ProcessGroupYali::WorkPtr ProcessGroupYali::barrier(const c10d::BarrierOptions& options) {
+WorkPtr ProcessGroupYali::barrier(const c10d::BarrierOptions& options) {
   std::shared_ptr<c10::Event> gpu_work;
   if (const std::optional<c10::Stream> stream = gpu_stream_in_use(*comm_, options)) {
     with_torch_errors([&] { comm_->follow(static_cast<yali::CudaStream>(stream->native_handle())); });
     gpu_work = std::make_shared<c10::Event>(at::kCUDA);
     gpu_work->record(*stream);
   }
-  return launch({c10d::OpType::BARRIER, "yali:barrier", {}, {}}, at::kCPU, options,
-                [gpu_work](yali::detail::Group& comm, const CallInfo& /*info*/, const yali::detail::Placement& where) {
-                  if (gpu_work) gpu_work->synchronize();
-                  comm.run({}, where);
-                });
+  return launch_collective({OpType::BARRIER, "yali:barrier", {}, {}}, {at::kCPU, options.asyncOp, options.timeout},
+                           [gpu_work](Group& comm, const Placement& where) {
+                             if (gpu_work) gpu_work->synchronize();
+                             comm.run(yali::detail::Call{}, where);
+                           });
+}
+
+void ProcessGroupYali::monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) {
+  const auto timeout = options.timeout == c10d::kUnsetTimeout ? getBackendOptions()->timeout : options.timeout;
+  with_torch_errors([&] { MonitoredBarrier(*comm_).pass(timeout, wait_all_ranks); });
+}
+
+/// In a batch, even the checks wait for its end: PyTorch would not end a batch that an error interrupts.
+WorkPtr ProcessGroupYali::post(Message message) {
+  if (coalesce([&](Coalesced& calls) { calls.messages.push_back(message); })) return nullptr;
+  message.check(size_);
+  const c10::Device device = message.tensors[0].device();
+  return post({std::move(message)}, device);
+}
+
+WorkPtr ProcessGroupYali::post(const std::vector<Message>& batch, c10::Device device) {
+  if (device.is_cpu()) return post_on_host(comm_, batch);
+  const Route route{device, true, c10d::kUnsetTimeout, Route::channel(batch[0].peer.value_or(0), batch[0].sends)};
+  return scheduler_.launch(describe(batch), route, [&batch](Group& comm, const Placement& where) {
+    const FlatBatch flat(batch);
+    comm.run(flat.transfers, where);
+    flat.write_back();
+  });
+}
+
+/// batch_isend_irecv returns one Work if so, as with NCCL, and otherwise one per message, as with Gloo.
+bool ProcessGroupYali::supportsCoalescing() const { return process_uses_cuda(); }
+
+void ProcessGroupYali::startCoalescing() {
+  const std::lock_guard lock(coalescing_mutex_);
+  const bool is_new = coalescing_.try_emplace(std::this_thread::get_id()).second;
+  TORCH_CHECK_VALUE(is_new, "yali: this thread is already coalescing the group's calls");
+}
+
+WorkPtr ProcessGroupYali::endCoalescing() {
+  std::unique_lock lock(coalescing_mutex_);
+  auto open = coalescing_.extract(std::this_thread::get_id());
+  lock.unlock();
+  TORCH_CHECK_VALUE(!open.empty(), "yali: this thread has not started coalescing the group's calls");
+  Coalesced& calls = open.mapped();
+
+  std::vector<Message> on_cpu;
+  std::vector<Message> on_gpu;
+  for (Message& message : calls.messages) {
+    message.check(size_);
+    const c10::Device device = message.tensors[0].device();
+    std::vector<Message>& batch = device.is_cpu() ? on_cpu : on_gpu;
+    batch.push_back(std::move(message));
+    TORCH_CHECK_VALUE(batch[0].tensors[0].device() == device, "yali: a batch got tensors on ",
+                      batch[0].tensors[0].device(), " and on ", device);
+  }
+  if (!on_cpu.empty()) calls.works.push_back(post(on_cpu, at::kCPU));
+  if (!on_gpu.empty()) calls.works.push_back(post(on_gpu, on_gpu[0].tensors[0].device()));
+  if (calls.works.size() <= 1) return calls.works.empty() ? nullptr : calls.works[0];
+  return c10::make_intrusive<JoinedWork>(rank_, std::move(calls.works));
 }
 
 }  // namespace yali_torch

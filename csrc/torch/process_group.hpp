@@ -1,26 +1,29 @@
-// The torch.distributed backend. Each collective checks its arguments, then hands `launch` the call to make.
+// The torch.distributed backend.
 #pragma once
 
 #include <atomic>
 #include <memory>
-#include <mutex>
-#include <optional>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
-#include <yali/group.hpp>
-#include <yali/operation.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "work.hpp"
+#include "messages.hpp"
+#include "scheduler.hpp"
+#include "step.hpp"
 
 namespace yali_torch {
 
+class Arguments;
+
 class ProcessGroupYali final : public c10d::Backend {
  public:
-  using WorkPtr = c10::intrusive_ptr<c10d::Work>;
-  using Tensors = std::vector<at::Tensor>;
+  using StorePtr = c10::intrusive_ptr<c10d::Store>;
+  using TensorLists = std::vector<Tensors>;
 
-  /// `cuda_refusal` is empty if this build has kernels, and otherwise the error for a CUDA tensor.
-  ProcessGroupYali(c10::intrusive_ptr<c10d::Store> store, int rank, int size, const yali::CommOptions& options,
-                   std::string cuda_refusal);
+  /// Waits for every rank. `cuda_refusal` is empty if this build has kernels, and otherwise the error for a CUDA
+  /// tensor.
+  static c10::intrusive_ptr<ProcessGroupYali> create(StorePtr store, int rank, int size,
+                                                     const yali::CommOptions& options, std::string cuda_refusal);
+  ProcessGroupYali(std::shared_ptr<yali::detail::Group> comm, std::string cuda_refusal);
   ProcessGroupYali(const ProcessGroupYali&) = delete;
   ProcessGroupYali& operator=(const ProcessGroupYali&) = delete;
   ~ProcessGroupYali() override;
@@ -29,33 +32,77 @@ class ProcessGroupYali final : public c10d::Backend {
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  WorkPtr allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) override;
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override;
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
-  WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override;
+  WorkPtr allgather(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override;
   WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& options) override;
+  WorkPtr allgather_coalesced(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override;
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& options) override;
+  WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs, const c10d::ReduceScatterOptions& options) override;
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& options) override;
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& options) override;
+  WorkPtr gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) override;
+#ifdef C10D_BACKEND_HAS_WINDOW  // PyTorch 2.14
+  WorkPtr gather_single(at::Tensor& output, at::Tensor& input, const c10d::GatherOptions& options) override;
+#endif
+  WorkPtr scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& options) override;
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) override;
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<std::int64_t>& output_splits,
+                        std::vector<std::int64_t>& input_splits, const c10d::AllToAllOptions& options) override;
   WorkPtr barrier(const c10d::BarrierOptions& options) override;
+  void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override;
+
+  WorkPtr send(Tensors& tensors, int destination, int tag) override { return post({true, tensors, destination, tag}); }
+  WorkPtr recv(Tensors& tensors, int source, int tag) override { return post({false, tensors, source, tag}); }
+  WorkPtr recvAnysource(Tensors& tensors, int tag) override { return post({false, tensors, std::nullopt, tag}); }
+
+  bool supportsCoalescing() const override;
+  void startCoalescing() override;
+  WorkPtr endCoalescing() override;
+
+  bool supportsSplitting() const override { return true; }
+  c10::intrusive_ptr<Options> getBackendOptions() override;
+  c10::intrusive_ptr<Backend> split(const StorePtr& store, const std::vector<int>& ranks,
+                                    const c10::intrusive_ptr<Options>& options) override;
+  void eagerConnectSingleDevice(at::Device device) override;
 
   void setSequenceNumberForGroup() override {}
-  std::uint64_t getSequenceNumberForGroup() override { return calls_; }
+  std::uint64_t getSequenceNumberForGroup() override { return collectives_; }
   void setTimeout(std::chrono::milliseconds timeout) override { comm_->set_timeout(timeout); }
-  void abort() override;
+  c10d::ErrorType getError() override;
+  void abort() override { comm_->abort(); }
   void shutdown() override;
 
-  /// Finishes the queued CPU calls. Later ones run on their caller's thread.
-  void end_thread();
+  /// For Python's exit: a thread that asks for the GIL while Python is finalising aborts the process.
+  static void end_all_threads();
 
  private:
-  /// Runs body(comm, call, call options) for tensors on `device`, now or asynchronously as `options` say.
-  template <class CollectiveOptions, class Body>
-  WorkPtr launch(CallInfo call, c10::Device device, const CollectiveOptions& options, Body body);
+  /// What one thread has called since startCoalescing(). Collectives have started, and messages wait for the end.
+  struct Coalesced {
+    std::vector<WorkPtr> works;
+    std::vector<Message> messages;
+  };
 
-  c10::Stream side_stream(c10::Device device);
+  [[nodiscard]] Arguments arguments(const char* call) const;
+  template <class CollectiveOptions>
+  WorkPtr run(c10d::OpType type, const char* title, const CollectiveOptions& options, Steps steps);
+  template <class Body>
+  WorkPtr launch_collective(const CallInfo& call, const Route& route, Body body);
+  WorkPtr post(Message message);
+  WorkPtr post(const std::vector<Message>& batch, c10::Device device);
+  /// Calls add(this thread's Coalesced). False if it is not coalescing.
+  template <class Add>
+  bool coalesce(Add add);
 
   std::shared_ptr<yali::detail::Group> comm_;
-  std::string cuda_refusal_;
-  std::atomic<std::uint64_t> calls_ = 0;
-  std::mutex side_stream_mutex_;
-  std::optional<c10::Stream> side_stream_;
-  yali::detail::HostQueue host_queue_;
+  Scheduler scheduler_;
+  std::atomic<std::uint64_t> collectives_ = 0;
+  std::mutex coalescing_mutex_;
+  std::map<std::thread::id, Coalesced> coalescing_;
 };
 
 }  // namespace yali_torch

@@ -1,8 +1,10 @@
 // Yali's bootstrap over a c10d Store.
 #pragma once
 
+#include <c10/util/env.h>
+
 #include <string>
-#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <utility>
 #include <yali/bootstrap/bootstrap.hpp>
 #include <yali/error.hpp>
@@ -12,8 +14,10 @@ namespace yali_torch {
 /// It never blocks in the store: a store's client serves one thread at a time, and other groups share it.
 class StoreBootstrap final : public yali::Bootstrap {
  public:
-  StoreBootstrap(c10::intrusive_ptr<c10d::Store> store, int rank, int size)
-      : store_(std::move(store)), rank_(rank), size_(size) {
+  StoreBootstrap(c10::intrusive_ptr<c10d::Store> store, int rank, int size) : rank_(rank), size_(size) {
+    // The store may hold the keys of workers that torchrun has restarted.
+    const std::string attempt = c10::utils::get_env("TORCHELASTIC_RESTART_COUNT").value_or("0");
+    store_ = c10::make_intrusive<c10d::PrefixStore>(yali::detail::join("yali/", attempt, "/", size), std::move(store));
     // A group that is destroyed and made again gets the same store prefix, with the old keys still there.
     generation_ = store_->add(yali::detail::join("generation/", rank_), 1);
   }

@@ -10,7 +10,11 @@
 #include <yali/group.hpp>
 #include <yali/operation.hpp>
 
+#include "errors.hpp"
+
 namespace yali_torch {
+
+using Tensors = std::vector<at::Tensor>;
 
 inline std::optional<yali::DataType> native_type(at::ScalarType type) {
   using yali::DataType;
@@ -28,14 +32,9 @@ inline std::optional<yali::DataType> native_type(at::ScalarType type) {
 }
 
 /// A complex number is two reals, and a type that Yali cannot reduce is still moved, as bytes.
-struct Elements {
-  yali::DataType type;
-  std::size_t count;
-
-  explicit Elements(const at::Tensor& tensor)
-      : type(native_type(tensor.scalar_type()).value_or(yali::DataType::kUInt8)),
-        count(tensor.nbytes() / yali::detail::facts(type).bytes) {}
-};
+inline yali::DataType type_of(const at::Tensor& tensor) {
+  return native_type(tensor.scalar_type()).value_or(yali::DataType::kUInt8);
+}
 
 inline void check_readable(const at::Tensor& tensor, const char* call) {
   TORCH_CHECK_VALUE(tensor.layout() == at::kStrided && !tensor.is_nested(), "yali: ", call,
@@ -60,19 +59,26 @@ const T& only(const std::vector<T>& list, const char* call) {
   return list.front();
 }
 
-/// An output of a gather matches the input in type and device.
-inline void check_gathered(const at::Tensor& output, const at::Tensor& input, const char* call) {
-  check_writable(output, call);
-  TORCH_CHECK_VALUE(output.device() == input.device(), "yali: ", call, " got an input on ", input.device(),
-                    " and an output on ", output.device());
-  TORCH_CHECK_TYPE(output.scalar_type() == input.scalar_type(), "yali: ", call, " got an input of ",
-                   input.scalar_type(), " and an output of ", output.scalar_type());
+/// All tensors of a call have one type and one device. `role` and `other_role` are "an input" or "an output".
+inline void check_alike(const at::Tensor& tensor, const char* role, const at::Tensor& other, const char* other_role,
+                        const char* call) {
+  TORCH_CHECK_VALUE(tensor.device() == other.device(), "yali: ", call, " got ", role, " on ", tensor.device(), " and ",
+                    other_role, " on ", other.device());
+  TORCH_CHECK_TYPE(tensor.scalar_type() == other.scalar_type(), "yali: ", call, " got ", role, " of ",
+                   tensor.scalar_type(), " and ", other_role, " of ", other.scalar_type());
+}
+
+inline int checked_rank(std::int64_t rank, int ranks, const char* argument) {
+  with_torch_errors([&] { yali::detail::check_rank(rank, ranks, argument); });
+  return static_cast<int>(rank);
 }
 
 struct Reduction {
-  yali::Op op;
+  yali::Op op = yali::Op::kSum;
   double number = 1;  // PREMUL_SUM's factor
   at::Tensor factor;  // defined if PREMUL_SUM was given a tensor
+
+  Reduction() = default;
 
   Reduction(const c10d::ReduceOp& reduce_op, const at::Tensor& tensor) {
     using yali::Op;
@@ -85,9 +91,7 @@ struct Reduction {
 
     const std::optional<yali::DataType> type = native_type(tensor.scalar_type());
     TORCH_CHECK_VALUE(type.has_value(), "yali: cannot reduce tensors of ", tensor.scalar_type());
-    TORCH_CHECK_VALUE(!tensor.is_complex() || op <= Op::kPremulSum, "yali: cannot reduce complex tensors with ",
-                      yali::detail::name(op), ", only with sum, avg and premul_sum");
-    yali::detail::check_operator(*type, op);
+    with_torch_errors([&] { yali::detail::check_operator({*type, tensor.itemsize(), tensor.is_complex()}, op); });
     if (op != Op::kPremulSum) return;
 
     const auto* given = dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(reduce_op.supplement_.get());
@@ -108,25 +112,26 @@ class Flat {
  public:
   enum class Use { kRead, kWrite, kUpdate };
 
-  Flat(const at::Tensor& tensor, Use use) : tensor_(tensor), use_(use) {
-    if (tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg()) return;
-    copy_ = tensor.new_empty(tensor.sizes());
-    if (use != Use::kWrite) copy_.copy_(tensor);
+  Flat(const at::Tensor& tensor, Use use, bool must_copy = false) : use_(use), flat_(tensor) {
+    if (!must_copy && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg()) return;
+    original_ = std::exchange(flat_, tensor.new_empty(tensor.sizes()));
+    if (use != Use::kWrite) flat_.copy_(original_);
   }
 
-  [[nodiscard]] void* data() const {
-    const at::Tensor& flat = copy_.defined() ? copy_ : tensor_;
-    return use_ == Use::kRead ? const_cast<void*>(flat.const_data_ptr()) : flat.mutable_data_ptr();
+  [[nodiscard]] std::byte* data() const {
+    return yali::detail::bytes_at(use_ == Use::kRead ? flat_.const_data_ptr() : flat_.mutable_data_ptr());
   }
+
+  [[nodiscard]] std::size_t bytes() const { return flat_.nbytes(); }
 
   void write_back() const {
-    if (copy_.defined() && use_ != Use::kRead) tensor_.copy_(copy_);
+    if (original_.defined() && use_ != Use::kRead) original_.copy_(flat_);
   }
 
  private:
-  const at::Tensor& tensor_;
   Use use_;
-  at::Tensor copy_;
+  at::Tensor flat_;
+  at::Tensor original_;  // defined if `flat_` is a copy
 };
 
 }  // namespace yali_torch

@@ -20,19 +20,23 @@ struct CallInfo {
   const char* title;  // for the profiler
   std::vector<at::Tensor> inputs;
   std::vector<at::Tensor> outputs;
+  std::vector<at::Tensor> also_read = {};  // PREMUL_SUM's factors
 };
 
 class YaliWork : public c10d::Work {
  public:
-  YaliWork(std::shared_ptr<yali::detail::Group> comm, const CallInfo& call, const char* profiled_as,
-           std::vector<c10::Device> devices)
-      : Work(comm->rank(), call.type, profiled_as, call.inputs),
-        comm_(std::move(comm)),
-        outputs_(call.outputs),
-        future_(c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices))) {}
+  YaliWork(std::shared_ptr<yali::detail::Group> comm, const CallInfo& call, const char* profiled_as)
+      : Work(comm->rank(), call.type, profiled_as, call.inputs), comm_(std::move(comm)), outputs_(call.outputs) {}
 
   std::vector<at::Tensor> result() override { return outputs_; }
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    if (timeout != kNoTimeout) {
+      std::unique_lock lock(mutex_);
+      if (!cv_.wait_for(lock, timeout, [&] { return completed_; })) raise_wait_timeout(timeout);
+    }
+    return Work::wait(kNoTimeout);
+  }
 
  protected:
   static void raise_wait_timeout(std::chrono::milliseconds timeout) {
@@ -40,16 +44,50 @@ class YaliWork : public c10d::Work {
                                                " ms. The call goes on until it ends or the group's timeout passes"));
   }
 
+  static c10::intrusive_ptr<c10::ivalue::Future> make_future(std::vector<c10::Device> devices = {}) {
+    return c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices));
+  }
+
   std::shared_ptr<yali::detail::Group> comm_;
   std::vector<at::Tensor> outputs_;
-  c10::intrusive_ptr<c10::ivalue::Future> future_;
+};
+
+/// Messages between CPU tensors. Like Gloo's it has no future, so the messenger's thread runs none of the user's code.
+class MessageWork final : public YaliWork {
+ public:
+  MessageWork(std::shared_ptr<yali::detail::Group> comm, const CallInfo& call, int source)
+      : YaliWork(std::move(comm), call, call.title), source_(source) {}
+
+  using Work::finish;
+
+  /// For the messenger to fill in before it finishes the work.
+  int* source() { return &source_; }
+
+  int sourceRank() const override {
+    const std::lock_guard lock(mutex_);
+    TORCH_CHECK_VALUE(completed_, "yali: a message's source is known only after wait()");
+    return source_;
+  }
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    comm_->messenger().help_until([&] { return isCompleted(); });
+    return YaliWork::wait(timeout);
+  }
+
+ private:
+  int source_;
 };
 
 /// Completed by the group's HostQueue.
 class HostWork final : public YaliWork {
  public:
   HostWork(std::shared_ptr<yali::detail::Group> comm, const CallInfo& call, const void* queue)
-      : YaliWork(std::move(comm), call, call.title, {}), queue_(queue) {}
+      : YaliWork(std::move(comm), call, call.title), queue_(queue) {
+    // The first callback, because wait() must find the future complete, and a later callback may call wait().
+    future_->addCallback([this](c10::ivalue::Future& future) { finish(future.exception_ptr()); }, /*uses_future=*/true);
+  }
+
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
 
   template <class Body>
   void run(Body body) {
@@ -61,23 +99,18 @@ class HostWork final : public YaliWork {
       // Later calls are queued already. If this one never reached the peers, they would take the next for it.
       comm_->abort();
     }
-    // Before the future, whose callbacks may wait for this work.
-    finish(error);
     error ? future_->setError(error) : future_->markCompleted(c10::IValue(outputs_));
   }
 
   bool wait(std::chrono::milliseconds timeout) override {
     TORCH_CHECK_WITH(DistBackendError, !yali::detail::HostQueue::is_thread_of(queue_) || isCompleted(),
                      "yali: a future's callback cannot wait for a later call of its group, which starts after it");
-    if (timeout != kNoTimeout) {
-      std::unique_lock lock(mutex_);
-      if (!cv_.wait_for(lock, timeout, [&] { return completed_; })) raise_wait_timeout(timeout);
-    }
-    return Work::wait(kNoTimeout);
+    return YaliWork::wait(timeout);
   }
 
  private:
   const void* queue_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_ = make_future();
 };
 
 /// Create it after queueing the call, while the call's stream is current. As with NCCL, its future is
@@ -85,8 +118,9 @@ class HostWork final : public YaliWork {
 class DeviceWork final : public YaliWork {
  public:
   DeviceWork(std::shared_ptr<yali::detail::Group> comm, const CallInfo& call, c10::Stream stream)
-      : YaliWork(std::move(comm), call, nullptr, {stream.device()}), stream_(stream), held_(call.inputs) {
+      : YaliWork(std::move(comm), call, nullptr), stream_(stream), held_(call.inputs) {
     held_.insert(held_.end(), outputs_.begin(), outputs_.end());
+    held_.insert(held_.end(), call.also_read.begin(), call.also_read.end());
     done_.record(stream);
     future_->markCompleted(c10::IValue(outputs_));
     finish();
@@ -101,6 +135,8 @@ class DeviceWork final : public YaliWork {
     } catch (const c10::Error&) {  // the allocator is gone at exit
     }
   }
+
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
 
   bool isCompleted() override { return done_.query(); }
   bool isSuccess() const override { return exception() == nullptr; }
@@ -149,12 +185,53 @@ class DeviceWork final : public YaliWork {
       held.swap(held_);
     }
     const c10::impl::VirtualGuardImpl device(stream.device_type());
-    for (const at::Tensor& tensor : held) device.recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
+    for (const at::Tensor& tensor : held) {
+      if (tensor.has_storage()) device.recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
+    }
   }
 
   c10::Stream stream_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_ = make_future({stream_.device()});
   c10::Event done_{c10::kCUDA};
   std::vector<at::Tensor> held_;
+};
+
+/// Several calls that were coalesced.
+class JoinedWork final : public c10d::Work {
+ public:
+  JoinedWork(int rank, std::vector<c10::intrusive_ptr<Work>> works)
+      : Work(rank, c10d::OpType::COALESCED), works_(std::move(works)) {}
+
+  bool isCompleted() override {
+    return std::ranges::all_of(works_, [](const auto& work) { return work->isCompleted(); });
+  }
+
+  bool isSuccess() const override { return exception() == nullptr; }
+
+  std::exception_ptr exception() const override {
+    const auto failed = std::ranges::find_if(works_, [](const auto& work) { return !work->isSuccess(); });
+    return failed == works_.end() ? nullptr : (*failed)->exception();
+  }
+
+  std::vector<at::Tensor> result() override {
+    std::vector<at::Tensor> all;
+    for (const auto& work : works_) std::ranges::copy(work->result(), std::back_inserter(all));
+    return all;
+  }
+
+  void synchronize() override {
+    for (const auto& work : works_) work->synchronize();
+    Work::synchronize();
+  }
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    for (const auto& work : works_) work->wait(timeout);
+    Work::synchronize();
+    return true;
+  }
+
+ private:
+  std::vector<c10::intrusive_ptr<Work>> works_;
 };
 
 }  // namespace yali_torch

@@ -35,7 +35,15 @@ if(CMAKE_CUDA_COMPILER)
     set(CMAKE_CUDA_ARCHITECTURES 80) # with its PTX, this runs on every later GPU
   endif()
   enable_language(CUDA)
-  yali_test(kernel_test.cu -O2 --use_fast_math)
+  find_package(CUDAToolkit REQUIRED)
+  add_library(kernels OBJECT kernels.cu)
+  target_link_libraries(kernels PUBLIC yali::yali CUDA::cudart_static)
+  # tests/test_ptx.py reads the PTX that this keeps.
+  target_compile_options(kernels PRIVATE --use_fast_math --keep --keep-dir=${CMAKE_CURRENT_BINARY_DIR})
+  foreach(test IN ITEMS kernel_test one_process_test)
+    yali_test(${test}.cpp -O1)
+    target_link_libraries(${test} PRIVATE kernels)
+  endforeach()
 endif()
 
 add_test(NAME Package.AnotherProjectBuildsAgainstAnInstalledCopy

@@ -5,6 +5,14 @@
 namespace yali::test {
 namespace {
 
+struct OnlyWithGpu : testing::Environment {
+  void SetUp() override {
+    if (!has_gpu()) GTEST_SKIP() << "needs a CUDA GPU";
+  }
+};
+
+const testing::Environment* const kOnlyWithGpu = testing::AddGlobalTestEnvironment(new OnlyWithGpu);
+
 TEST(Gpu, WaitingOrdersAStreamAndLeavesTheHostFree) {
   Comm& comm = world();
   const auto first = detail::cuda::make_stream();
@@ -35,7 +43,7 @@ std::vector<std::int16_t> pattern(int count, int seed) {
 }
 
 TEST(GpuMessages, SendrecvMatchesMpiAtAnySize) {
-  for (const int count : {0, 1, 16384, 16385, 3'000'001}) {
+  for (const int count : {0, 1, 257, 16384, 16385, 3'000'001}) {
     std::vector<std::int16_t> expected = pattern(count, world().rank());
     Array<std::int16_t> mine(expected);
     Array<std::int16_t> received(expected);

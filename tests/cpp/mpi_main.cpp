@@ -10,9 +10,6 @@ int main(int argc, char** argv) try {
   yali::MPIComm comm(&argc, &argv, yali::test::kPatience);
   if (!comm.ok()) throw yali::Error(comm.error());
   the_world = &comm;
-#ifdef YALI_TEST_ON_GPU
-  if (!yali::test::has_gpu()) return std::puts("needs a CUDA GPU") < 0 ? 1 : 0;
-#endif
   testing::GTEST_FLAG(brief) = comm.rank() != 0;
   testing::InitGoogleTest(&argc, argv);
   // The other ranks would wait in MPI for one that has left a test early.

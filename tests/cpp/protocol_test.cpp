@@ -62,7 +62,7 @@ class Team {
     Step::Rank& mine = step.ranks[rank];
     if (lane >= mine.task.plan.lanes) return true;
     const Seat seat{rank, mine.buffers(mine.memory.data()), &mailboxes[rank]};
-    return cpu::run_lane<Habits>(Link{&mine.task, &seat, workspaces_.data(), lane}, mine.parts.data());
+    return cpu::run_lane<Habits>(Link{{}, &mine.task, &seat, workspaces_.data(), lane}, mine.parts.data());
   }
 
   /// Calls body(rank, lane) on a thread each.

@@ -56,9 +56,9 @@ TEST(Reduce, KeepsTheTreeTheSubnormalsAndEveryRounding) {
 
 /// The Python tests compare the best instruction set with PyTorch. This extends that to the others.
 template <class Bits>
-void expect_all_sets_agree(DataType type, Bits infinity = static_cast<Bits>(-1)) {
+void expect_all_sets_agree(DataType type, Bits infinity = static_cast<Bits>(-1), std::size_t ranks = 3) {
   std::mt19937_64 random(static_cast<int>(type));
-  std::vector<std::vector<Bits>> inputs(3, std::vector<Bits>(200'003));
+  std::vector<std::vector<Bits>> inputs(ranks, std::vector<Bits>(200'003));
   for (auto& input : inputs) {
     for (Bits& bits : input) bits = static_cast<Bits>(random());
   }
@@ -66,7 +66,7 @@ void expect_all_sets_agree(DataType type, Bits infinity = static_cast<Bits>(-1))
     for (Bits& bits : values) bits = (bits & static_cast<Bits>(-1) >> 1) > infinity ? static_cast<Bits>(-1) : bits;
     return values;
   };
-  const double factors[] = {0.3, -2, 1e-3};
+  const double factors[] = {0.3, -2, 1e-3, 1, 2, 3, 4, 5};
   for (const Op op :
        {Op::kSum, Op::kAvg, Op::kProduct, Op::kMin, Op::kMax, is_floating(type) ? Op::kPremulSum : Op::kBitXor}) {
     const std::vector<Bits> best = without_payloads(reduce(inputs, type, op, best_isa(), factors));
@@ -80,7 +80,7 @@ void expect_all_sets_agree(DataType type, Bits infinity = static_cast<Bits>(-1))
 TEST(Reduce, EveryInstructionSetGivesTheSameBits) {
   expect_all_sets_agree<std::uint16_t>(DataType::kFloat16, 0x7c00);
   expect_all_sets_agree<std::uint16_t>(DataType::kBFloat16, 0x7f80);
-  expect_all_sets_agree<std::uint32_t>(DataType::kFloat32, 0x7f800000);
+  for (const std::size_t ranks : {3, 4, 8}) expect_all_sets_agree<std::uint32_t>(DataType::kFloat32, 0x7f800000, ranks);
   expect_all_sets_agree<std::uint64_t>(DataType::kFloat64, 0x7ff0000000000000);
   expect_all_sets_agree<std::uint8_t>(DataType::kInt8);
   expect_all_sets_agree<std::uint16_t>(DataType::kUInt16);

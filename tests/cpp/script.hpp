@@ -51,7 +51,6 @@ class Script {
                   static_cast<Wire>(below(2)), below(2) == 1, 0, static_cast<std::uint32_t>(1 + below(layout_.lanes))};
     choice.two_hops &=
         choice.collective <= Collective::kReduce || (choice.collective == Collective::kBroadcast && layout_.ranks > 1);
-    if (choice.collective == Collective::kAlltoallv) choice.wire = Wire::kStream;
     const std::size_t per_owner = choice.wire == Wire::kFlash ? layout_.flash_box : 7 * layout_.stream_box;
     const std::size_t owners = choice.two_hops ? std::max(1U, layout_.ranks - 1) : 1;
     const std::size_t most = choice.lanes * owners * per_owner / sizeof(float);
@@ -114,9 +113,12 @@ class Script {
 
   Step::Rank make_rank(const Choice& choice, const Operation& operation) {
     const Call call = operation.call({});
+    Tuning tuning{};
+    tuning.uneven_head = kLine;
+    tuning.slices.fill({layout_.stream_box, layout_.stream_box, true});
     const Plan plan = choice.collective == Collective::kAlltoallv
-                          ? choose_plan(call, layout_, {})
-                          : split(call, layout_, choice.wire, choice.two_hops, choice.lanes);
+                          ? choose_plan(call, layout_, tuning)
+                          : split(call, layout_, choice.wire, choice.two_hops, choice.lanes, tuning.slices[0]);
     Step::Rank rank{{call.fingerprint, layout_, plan, call.bytes(), kTimeoutNs}, operation.parts, {}, {}};
     rank.recv = below(2) == 0 ? 0 : below(4);
     const bool in_place =

@@ -20,17 +20,21 @@ function(mpi_test name)
   endforeach()
 endfunction()
 
-mpi_program(host_test mpi_main.cpp collectives_test.cpp messages_test.cpp arguments_test.cpp)
-target_link_libraries(host_test PRIVATE GTest::gtest)
+add_library(mpi_main OBJECT mpi_main.cpp)
+target_link_libraries(mpi_main PUBLIC yali::yali MPI::MPI_CXX GTest::gtest)
+target_compile_options(mpi_main PRIVATE -O1 -Wall -Wextra)
+
+mpi_program(host_test collectives_test.cpp messages_test.cpp arguments_test.cpp)
+target_link_libraries(host_test PRIVATE mpi_main)
 mpi_test(host_test 1 2 3 5)
 
 # Debian 12 has Kokkos only as a part of Trilinos.
 find_path(TRILINOS_HEADERS Kokkos_Core.hpp PATH_SUFFIXES trilinos)
 find_library(TRILINOS_KOKKOS trilinos_kokkoscore)
 if(TRILINOS_HEADERS AND TRILINOS_KOKKOS)
-  mpi_program(kokkos_test mpi_main.cpp kokkos_test.cpp)
+  mpi_program(kokkos_test kokkos_test.cpp)
   target_include_directories(kokkos_test SYSTEM PRIVATE ${TRILINOS_HEADERS})
-  target_link_libraries(kokkos_test PRIVATE GTest::gtest ${TRILINOS_KOKKOS})
+  target_link_libraries(kokkos_test PRIVATE mpi_main ${TRILINOS_KOKKOS})
   mpi_test(kokkos_test 3)
 else()
   message(WARNING "Skipping the Kokkos test: it is not installed (on Debian or Ubuntu, libtrilinos-kokkos-dev)")
@@ -42,18 +46,10 @@ mpi_program(beside_mpi ${PROJECT_SOURCE_DIR}/benchmarks/beside_mpi.cpp)
 target_compile_options(beside_mpi PRIVATE -O3)
 
 if(CMAKE_CUDA_COMPILER)
-  # The kernels take most of a minute to compile, so these programs share one file of them and use g++ for the rest.
-  find_package(CUDAToolkit REQUIRED)
-  add_library(kernels OBJECT ${PROJECT_SOURCE_DIR}/csrc/torch/kernels.cu)
-  target_link_libraries(kernels PUBLIC yali::yali CUDA::cudart_static)
-
-  mpi_program(gpu_test mpi_main.cpp collectives_test.cpp gpu_test.cpp)
+  mpi_program(gpu_test collectives_test.cpp gpu_test.cpp)
   target_compile_definitions(gpu_test PRIVATE YALI_TEST_ON_GPU)
-  target_link_libraries(gpu_test PRIVATE GTest::gtest kernels)
+  target_link_libraries(gpu_test PRIVATE mpi_main kernels)
   mpi_test(gpu_test 2 3 8)
-
-  yali_test(one_process_test.cpp -O2)
-  target_link_libraries(one_process_test PRIVATE kernels)
 
   foreach(example IN ITEMS one_process mpi_allreduce)
     set_source_files_properties(${PROJECT_SOURCE_DIR}/examples/${example}.cu PROPERTIES LANGUAGE CXX)

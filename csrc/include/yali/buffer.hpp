@@ -80,8 +80,6 @@ struct Element {
   DataType type;
   std::size_t width;
   bool is_complex;
-
-  [[nodiscard]] std::size_t values(std::size_t count) const { return count * (width / facts(type).bytes); }
 };
 
 template <class T>

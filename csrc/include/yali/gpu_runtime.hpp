@@ -39,8 +39,10 @@ class LocalTeam {
 class GpuMessenger {
  public:
   virtual ~GpuMessenger() = default;
-  /// Queues the transfers as one kernel. One thread at a time.
+  /// Queues the transfers, which make progress together. One thread at a time.
   virtual void run(std::span<const Transfer> transfers, Gpu gpu, Timeout timeout) = 0;
+  /// Blocks until the queued transfers have ended. One thread at a time.
+  virtual void synchronize() = 0;
   virtual void check() = 0;
   virtual void abort() = 0;
 };

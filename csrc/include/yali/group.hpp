@@ -50,19 +50,21 @@ class Group {
   void check() {
     const std::lock_guard lock(state_);
     if (failure_) std::rethrow_exception(failure_);
+    const Side* told = nullptr;
     try {
       messenger_.check();
       if (gpu_messenger_) gpu_messenger_->check();
-    } catch (const Error&) {
-      fail_locked(std::current_exception(), nullptr);
-      throw;
-    }
-    try {
+      told = &device_;
       if (device_.executor) device_.executor->check();
     } catch (const Error&) {
-      fail_locked(std::current_exception(), &device_);
+      fail_locked(std::current_exception(), told);
       throw;
     }
+  }
+
+  void check_usable() {
+    check();
+    if (closed_) throw AbortError("the group was destroyed");
   }
 
   /// Makes a stream of the group's GPU wait for the GPU calls made so far, graph replays aside.
@@ -80,7 +82,7 @@ class Group {
   /// Lets running calls end and frees the workspaces, as the destructor does. Later calls throw.
   /// If a GPU call failed and nothing has thrown that yet, this does.
   void close() {
-    const std::scoped_lock calls(host_.calls, device_.calls);
+    const std::scoped_lock calls(host_.calls, device_.calls, gpu_messages_);
     closed_ = true;
     std::unique_lock lock(state_);
     const bool failed_before = failure_ != nullptr;
@@ -89,13 +91,17 @@ class Group {
     std::exception_ptr unseen;
     try {
       if (device_.executor) device_.executor->synchronize();
+      if (gpu_messenger_) gpu_messenger_->synchronize();
       check();
     } catch (const Error&) {
       if (!failed_before) unseen = std::current_exception();
     }
     lock.lock();
     const std::unique_ptr<Executor> freed[] = {std::move(host_.executor), std::move(device_.executor)};
+    std::unique_ptr<GpuMessenger> gpu_messenger = std::move(gpu_messenger_);
     lock.unlock();
+    gpu_messenger.reset();  // first, because it waits for host messages
+    messenger_.close();
     if (unseen) std::rethrow_exception(unseen);
   }
 
@@ -107,26 +113,20 @@ class Group {
   [[nodiscard]] Roster& roster() { return roster_; }
   [[nodiscard]] Messenger& messenger() { return messenger_; }
 
-  /// Sets up the workspace for host buffers now, if that is still to do.
-  void connect_host(std::optional<std::chrono::milliseconds> given) {
-    if (host_connected_) return;
-    const std::lock_guard calls(host_.calls);
-    guarded(&host_, [&] {
-      if (!host_.executor) connect(host_, std::nullopt, timeout(given));
-    });
+  /// Sets up the workspace for that type of device now, if that is still to do.
+  void prepare(const Placement& options) {
+    if (!options.gpu && host_connected_) return;
+    with_executor(options, [](Executor& /*executor*/) {});
   }
 
   void run(const Call& call, const Placement& options) {
-    Side& side = options.gpu ? device_ : host_;
-    const std::lock_guard calls(side.calls);
-    guarded(options.gpu ? nullptr : &host_, [&] {
-      if (options.gpu) check_gpu(options.gpu->device);
-      if (!side.executor) connect(side, options.gpu, timeout(options.timeout));
-      side.executor->run(call, options.gpu ? options.gpu->stream : nullptr, timeout(options.timeout));
+    with_executor(options, [&](Executor& executor) {
+      executor.run(call, options.gpu ? options.gpu->stream : nullptr, timeout(options.timeout));
     });
   }
 
-  void run(std::span<const Transfer> transfers, Gpu gpu, std::optional<std::chrono::milliseconds> given) {
+  void run(std::span<const Transfer> transfers, const Placement& options) {
+    const Gpu gpu = options.gpu.value();
     const std::lock_guard messages(gpu_messages_);
     guarded(nullptr, [&] {
       check_gpu(gpu.device);
@@ -135,7 +135,7 @@ class Group {
         const std::lock_guard lock(state_);
         gpu_messenger_ = std::move(made);
       }
-      gpu_messenger_->run(transfers, gpu, timeout(given));
+      gpu_messenger_->run(transfers, gpu, timeout(options.timeout));
     });
   }
 
@@ -148,8 +148,7 @@ class Group {
   /// Refuses to run `body` in a failed group, and fails the group if it throws anything but a refusal.
   template <class Body>
   void guarded(const Side* tells_peers, Body body) {
-    check();
-    if (closed_) throw AbortError("the group was destroyed");
+    check_usable();
     try {
       body();
     } catch (const InvalidArgument&) {
@@ -159,6 +158,17 @@ class Group {
       fail_locked(std::current_exception(), tells_peers);
       throw;
     }
+  }
+
+  template <class Body>
+  void with_executor(const Placement& options, Body body) {
+    Side& side = options.gpu ? device_ : host_;
+    const std::lock_guard calls(side.calls);
+    guarded(options.gpu ? nullptr : &host_, [&] {
+      if (options.gpu) check_gpu(options.gpu->device);
+      if (!side.executor) connect(side, options.gpu, timeout(options.timeout));
+      body(*side.executor);
+    });
   }
 
   void check_gpu(int device) const {
@@ -204,8 +214,8 @@ class Group {
   Messenger messenger_{roster_};
   std::atomic<bool> host_connected_ = false;
   std::atomic<int> device_index_ = -1;
-  bool closed_ = false;  // changes only under both sides' `calls`
-  std::mutex state_;     // never held while waiting for a peer
+  std::atomic<bool> closed_ = false;  // changes only under both sides' `calls` and `gpu_messages_`
+  std::mutex state_;                  // never held while waiting for a peer
   std::exception_ptr failure_;
   std::mutex gpu_messages_;
   std::unique_ptr<GpuMessenger> gpu_messenger_;  // changes only under both `gpu_messages_` and `state_`

@@ -11,20 +11,20 @@ struct Message {
   int peer;
   std::optional<int> tag;
   detail::Buffer buffer;
-  std::size_t width;
+  detail::Element element;
 };
 
 template <detail::Sized View>
 Message send_to(int peer, View&& view, std::optional<int> tag = std::nullopt) {
   std::nullptr_t nothing = nullptr;
   detail::Operands operands = detail::operands(view, nothing);
-  return {true, peer, tag, std::move(operands.send), operands.element.width};
+  return {true, peer, tag, std::move(operands.send), operands.element};
 }
 
 template <detail::Sized View>
 Message recv_from(int peer, View&& view, std::optional<int> tag = std::nullopt) {
   detail::Operands operands = detail::operands(in_place, view);
-  return {false, peer, tag, std::move(operands.recv), operands.element.width};
+  return {false, peer, tag, std::move(operands.recv), operands.element};
 }
 
 namespace detail {
@@ -35,7 +35,9 @@ inline bool is_overwritten(const Message& message, const std::vector<Message>& b
   for (const Message& other : batch) {
     const Buffer& mine = message.buffer;
     if (other.sends || &other == &message || !mine.grids.empty() || !other.buffer.grids.empty()) continue;
-    if (!overlap(mine.data, mine.count * message.width, other.buffer.data, other.buffer.count * other.width)) continue;
+    if (!overlap(mine.data, mine.count * message.element.width, other.buffer.data,
+                 other.buffer.count * other.element.width))
+      continue;
     if (!message.sends) throw InvalidArgument("two `recv` buffers overlap");
     if (mine.data != other.buffer.data) throw InvalidArgument("`send` and `recv` partly overlap");
     overwritten = true;
@@ -51,12 +53,13 @@ struct StagedBatch {
 
   StagedBatch(const std::vector<Message>& batch, const Options& options, const std::optional<Gpu>& gpu) {
     for (const Message& message : batch) {
-      const std::size_t bytes = message.buffer.count * message.width;
+      const std::size_t bytes = message.buffer.count * message.element.width;
       const Staged& staged =
           (message.sends ? inputs : outputs)
-              .emplace_back(message.buffer, bytes, message.width, gpu, is_overwritten(message, batch));
+              .emplace_back(message.buffer, bytes, message.element.width, gpu, is_overwritten(message, batch));
       const Envelope envelope{Envelope::kMessage, message.tag.value_or(options.tag.value_or(0))};
-      transfers.push_back({message.sends, message.peer, envelope, staged.data(), bytes});
+      transfers.push_back(
+          {message.sends, message.peer, envelope, staged.data(), bytes, is_floating(message.element.type)});
     }
   }
 
@@ -76,8 +79,8 @@ inline Request sendrecv(Comm& comm, const std::vector<Message>& batch, const Opt
   for (const Message& message : batch) {
     const char* name = message.sends ? "send" : "recv";
     check_rank(message.peer, group.size(), "peer");
-    check_buffer(message.buffer, checked_bytes(message.buffer.count, message.width, "count"), message.width, name,
-                 false);
+    check_buffer(message.buffer, checked_bytes(message.buffer.count, message.element.width, "count"),
+                 message.element.width, name, false);
     message.buffer.count != 0 ? locator.add(message.buffer, name) : locator.add_unused(message.buffer, name);
   }
   if (const std::optional<Gpu> gpu = locator.gpu(group)) {
@@ -85,7 +88,7 @@ inline Request sendrecv(Comm& comm, const std::vector<Message>& batch, const Opt
     const int side_stream = batch.empty() ? 0 : 2 * batch.front().peer + (batch.front().sends ? 1 : 0);
     return submit_to_gpu(comm.state(), options, *gpu, side_stream, [&](Gpu there) {
       const StagedBatch staged(batch, options, there);
-      group.run(staged.transfers, there, options.timeout);
+      group.run(staged.transfers, {there, options.timeout});
       staged.write_back();
     });
   }

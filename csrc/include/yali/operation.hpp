@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "yali/buffer.hpp"
+#include "yali/protocol/arithmetic.hpp"
 #include "yali/protocol/call.hpp"
 
 namespace yali {
@@ -41,6 +42,13 @@ inline std::size_t checked_bytes(std::size_t count, std::size_t width, const cha
 inline void check_rank(std::int64_t rank, int ranks, const char* argument) {
   if (rank < 0 || rank >= ranks) {
     throw InvalidArgument(join(argument, " ", rank, " is not one of the group's ", ranks, " ranks"));
+  }
+}
+
+inline void check_operator(const Element& element, Op op) {
+  check_operator(element.type, op);
+  if (element.is_complex && op > Op::kPremulSum) {
+    throw InvalidArgument(join("cannot reduce complex numbers with ", name(op), ", only with sum, avg and premul_sum"));
   }
 }
 

@@ -65,11 +65,7 @@ class Request {
       return check_gpu();
     }
     if (!completion_) return;
-    // Moving the messages here spares two thread switches when the peer is about to answer.
-    const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
-    for (auto group = group_.lock(); group && !completion_->is_done() && std::chrono::steady_clock::now() < until;) {
-      if (!group->messenger().progress()) std::this_thread::yield();
-    }
+    if (const auto group = group_.lock()) group->messenger().help_until([&] { return completion_->is_done(); });
     completion_->wait();
   }
 

@@ -120,7 +120,7 @@ inline Request submit_to_host(CommState& comm, Job job, const Options& options) 
   // What can refuse the call, or needs the caller's thread for MPI, must come before it is queued.
   const Setting setting = host_setting(group.size());
   choose_plan(job.operation.call({}, job.algorithm), setting.layout, setting.tuning);
-  group.connect_host(options.timeout);
+  group.prepare(where);
   const auto completion = std::make_shared<Completion>();
   comm.queue.post([&group, job = std::move(job), where, completion, on_done = options.on_done] {
     std::exception_ptr error;
@@ -135,13 +135,6 @@ inline Request submit_to_host(CommState& comm, Job job, const Options& options) 
   });
   if (!options.async) completion->wait();
   return Request(completion);
-}
-
-inline void check_operator(const Element& element, Op op) {
-  check_operator(element.type, op);
-  if (element.is_complex && op > Op::kPremulSum) {
-    throw InvalidArgument(join("cannot reduce complex numbers with ", name(op), ", only with sum, avg and premul_sum"));
-  }
 }
 
 /// `may_be_longer`: the call says by a count or by displacements how much of each buffer it uses.

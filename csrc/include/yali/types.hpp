@@ -77,9 +77,11 @@ YALI_SHARED constexpr T lesser(T a, T b) {
   return b < a ? b : a;
 }
 
-constexpr std::size_t divide_up(std::size_t value, std::size_t by) { return (value + by - 1) / by; }
+YALI_SHARED constexpr std::size_t divide_up(std::size_t value, std::size_t by) { return (value + by - 1) / by; }
 
-constexpr std::size_t round_up(std::size_t value, std::size_t unit) { return divide_up(value, unit) * unit; }
+YALI_SHARED constexpr std::size_t round_up(std::size_t value, std::size_t unit) {
+  return divide_up(value, unit) * unit;
+}
 
 }  // namespace detail
 }  // namespace yali

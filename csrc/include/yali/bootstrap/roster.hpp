@@ -19,8 +19,6 @@
 
 namespace yali::detail {
 
-using Timeout = std::chrono::nanoseconds;
-
 struct Identity {
   char version[16];
   char host[72];
@@ -131,9 +129,8 @@ class Roster {
       const Timeout waited = Clock::now() - start;
       if (aborted_) throw AbortError(join("rank ", rank_, " aborted the group during set-up"));
       if (waited >= timeout) {
-        throw TimeoutError(join("set-up (", topic, ") failed on rank ", rank_, ": timed out after ",
-                                std::chrono::duration<double>(timeout).count(), " s waiting for ",
-                                name_ranks(missing)));
+        throw TimeoutError(join("set-up (", topic, ") failed on rank ", rank_, ": timed out waiting for ",
+                                name_ranks(missing), quote_timeout(timeout)));
       }
       std::this_thread::sleep_for(
           std::clamp<Timeout>(waited / 8, std::chrono::microseconds(100), std::chrono::milliseconds(20)));

@@ -29,7 +29,7 @@ class HostExecutor final : public Executor {
 #ifndef __CUDA_ARCH__  // nvcc's device passes must not instantiate the protocol for a CPU lane
     const Task task = make_task(call, setting_, timeout);
     const Seat seat{rank_, call.buffers, &mailbox_};
-    if (!run_lane(Link{&task, &seat, workspaces_.data(), 0}, call.parts.data())) check();
+    if (!run_lane(Link{{}, &task, &seat, workspaces_.data(), 0}, call.parts.data())) check();
 #endif
   }
 

@@ -4,9 +4,10 @@
 #include <array>
 #include <cstring>
 
+#include "yali/cpu/copy.hpp"
 #include "yali/cpu/reduce.hpp"
 #include "yali/cpu/waiting.hpp"
-#include "yali/protocol/exchanges.hpp"
+#include "yali/protocol/alltoallv.hpp"
 #include "yali/protocol/reductions.hpp"
 #include "yali/protocol/turn.hpp"
 
@@ -93,6 +94,11 @@ class Lane {
     if (ok_) share(onward, to, nullptr, bytes, sender);
   }
 
+  template <class Body>
+  void stream(std::uint32_t /*slice_bytes*/, Body body) {
+    body(*this);
+  }
+
   template <class Pending>
   void wait(Pending pending) {
     if (!ok_ || spin_for(pending)) return;
@@ -126,8 +132,12 @@ class Lane {
   void give_up(const Suspicion& suspicion) { gives_up<Memory>(link, suspicion); }
   double* factors() { return factors_.data(); }
 
-  static void copy(std::byte* to, const std::byte* from, std::size_t bytes) {
-    if (bytes != 0) std::memcpy(to, from, bytes);
+  /// Into the result.
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes) const {
+    if (bytes == 0) return;
+    const bool is_large =
+        is_personal(link.task->fingerprint.collective) && link.task->bytes * link.ranks() >= kUncachedBytes;
+    is_large ? copy_past_cache(to, from, bytes) : static_cast<void>(std::memcpy(to, from, bytes));
   }
 
  private:
@@ -150,7 +160,7 @@ class Lane {
   }
 
   void put(StreamBoxes boxes, int receiver, const std::byte* from, std::size_t bytes) {
-    copy(link.box(boxes, link.rank(), receiver), from, bytes);
+    if (bytes != 0) std::memcpy(link.box(boxes, link.rank(), receiver), from, bytes);
   }
 
   void put(FlashBoxes boxes, int receiver, const std::byte* from, std::size_t bytes) {
@@ -195,14 +205,15 @@ template <class Habits = cpu::Habits>
 bool run_lane(const Link& link, const Range* parts) {
   Lane<Habits> lane(link);
   const auto run = [&]<class Schedule>(Schedule /*schedule*/) {
-    if (link.task->fingerprint.collective == Collective::kAllreduce) {
-      allreduce<Schedule>(lane);
-    } else if (reduces(link.task->fingerprint.collective)) {
-      reduce_to_owners<Schedule>(lane, parts);
+    if (reduces(link.task->fingerprint.collective)) {
+      reduction<Schedule>(lane, parts);
     } else {
       exchange<Schedule>(lane, parts);
     }
   };
+  if (link.task->fingerprint.collective == Collective::kAlltoallv) {
+    return take_turn(lane, [&] { deal_unevenly(lane, parts); });
+  }
   return take_turn(lane, [&] { link.task->plan.wire == Wire::kFlash ? run(Flash{}) : run(Stream{}); });
 }
 

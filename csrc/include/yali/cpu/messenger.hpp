@@ -16,12 +16,16 @@
 
 namespace yali::detail {
 
+inline constexpr int kAnyPeer = -1;
+
 struct Transfer {
   bool sends;
   int peer;
   Envelope envelope;
   std::byte* data;
   std::size_t bytes;
+  bool is_floating = false;  // a failed receive on the GPU then leaves NaNs
+  int* source = nullptr;     // is told whom a receive from kAnyPeer has matched
 };
 
 class Messenger {
@@ -32,12 +36,23 @@ class Messenger {
   Messenger(const Messenger&) = delete;
   Messenger& operator=(const Messenger&) = delete;
 
-  ~Messenger() {
+  ~Messenger() { close(); }
+
+  /// Fails every transfer, now and later, and ends the thread.
+  void close() {
     abort();
     progress();
-    if (!thread_.joinable()) return;
+    end_thread();
+  }
+
+  /// Posting a transfer or waiting for one starts it again.
+  void end_thread() {
+    std::unique_lock lock(mutex_);
+    std::thread thread = std::move(thread_);
+    if (!thread.joinable()) return;
     channels_.ring(rank_);
-    thread_.join();
+    lock.unlock();
+    thread.join();
   }
 
   /// Calls `done` once, on any thread, when all the transfers have ended or one has failed.
@@ -50,10 +65,7 @@ class Messenger {
       for (const Transfer& transfer : transfers) pending_.push_back({transfer, batch});
     }
     progress();
-    const std::lock_guard lock(mutex_);
-    if (pending_.empty()) return;
-    if (!thread_.joinable()) thread_ = std::thread([this] { serve(); });
-    channels_.ring(rank_);
+    leave_to_thread();
   }
 
   /// Does what can be done without waiting. False if there was nothing.
@@ -79,6 +91,16 @@ class Messenger {
     return moved;
   }
 
+  /// Moves things on until has_ended(), but only for a short while. Doing that before
+  /// going to sleep spares two thread switches when the peer is about to answer.
+  template <class HasEnded>
+  void help_until(HasEnded has_ended) {
+    for (const Clock::time_point until = Clock::now() + kStayAwake; !has_ended() && Clock::now() < until;) {
+      if (!progress()) std::this_thread::yield();
+    }
+    if (!has_ended()) leave_to_thread();
+  }
+
   /// Fails every transfer, now and later. It takes no lock and runs no callback.
   void abort() { aborted_ = true; }
 
@@ -88,6 +110,7 @@ class Messenger {
 
  private:
   using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::microseconds kStayAwake{200};
   enum class State { kNew, kOffered, kMatched, kFlowing, kDone };
 
   struct Batch {
@@ -113,6 +136,13 @@ class Messenger {
     std::vector<std::byte> data;
   };
 
+  void leave_to_thread() {
+    const std::lock_guard lock(mutex_);
+    if (pending_.empty() || failure_) return;
+    if (!thread_.joinable()) thread_ = std::thread([this] { serve(); });
+    channels_.ring(rank_);
+  }
+
   bool advance() {
     // Earlier arrivals first, so that messages with one tag keep their order.
     std::erase_if(arrivals_,
@@ -122,16 +152,16 @@ class Messenger {
     full_ = 0;
     const Clock::time_point now = Clock::now();
     for (Pending& pending : pending_) {
-      const std::uint64_t peer = rank_bit(pending.transfer.peer);
+      const int peer = pending.transfer.peer;
       // Behind a frame that found no room, none may overtake.
-      while ((full_ & peer) == 0 && has_frame(pending)) {
-        write_frame(pending) ? static_cast<void>(moved = true) : static_cast<void>(full_ |= peer);
+      while (has_frame(pending) && (full_ & rank_bit(peer)) == 0) {
+        write_frame(pending) ? static_cast<void>(moved = true) : static_cast<void>(full_ |= rank_bit(peer));
       }
       if (pending.state != State::kDone && now >= pending.batch->deadline) {
-        throw TimeoutError(join("rank ", rank_, " timed out after ",
-                                std::chrono::duration<double>(pending.batch->timeout).count(), " s waiting for rank ",
-                                pending.transfer.peer, " to ", pending.transfer.sends ? "receive " : "send ",
-                                describe(pending.transfer)));
+        throw TimeoutError(join("rank ", rank_, " timed out waiting for ",
+                                peer == kAnyPeer ? "any rank" : join("rank ", peer), " to ",
+                                pending.transfer.sends ? "receive " : "send ", describe(pending.transfer),
+                                quote_timeout(pending.batch->timeout)));
       }
     }
     return moved;
@@ -183,14 +213,16 @@ class Messenger {
   bool match(int peer, const Frame& frame, const std::byte* data) {
     const auto pending = std::ranges::find_if(pending_, [&](const Pending& candidate) {
       const Transfer& transfer = candidate.transfer;
-      return !transfer.sends && candidate.state == State::kNew && transfer.peer == peer &&
-             transfer.envelope == frame.envelope;
+      return !transfer.sends && candidate.state == State::kNew &&
+             (transfer.peer == peer || transfer.peer == kAnyPeer) && transfer.envelope == frame.envelope;
     });
     if (pending == pending_.end()) return false;
     if (frame.bytes != pending->transfer.bytes) {
       throw MismatchError(
           join("rank ", rank_, " expects ", describe(pending->transfer), ", but rank ", peer, " sent ", frame.bytes));
     }
+    pending->transfer.peer = peer;
+    if (pending->transfer.source != nullptr) *pending->transfer.source = peer;
     pending->offer = frame.offer;
     pending->state = State::kMatched;
     if (frame.kind == Frame::kWhole) store(*pending, frame, data);
@@ -204,12 +236,12 @@ class Messenger {
   }
 
   void serve() {
-    constexpr std::chrono::microseconds kStayAwake{200};
     for (Clock::time_point active = Clock::now();;) {
       const std::uint32_t rings = channels_.rings();
       if (progress()) active = Clock::now();
       std::unique_lock lock(mutex_);
-      if (failure_) return;  // later transfers fail as they are posted
+      // After a failure, later transfers fail as they are posted.
+      if (failure_ || thread_.get_id() != std::this_thread::get_id()) return;
       const bool busy = !pending_.empty() && Clock::now() - active < kStayAwake;
       // Nobody rings when a full channel empties, nor for a deadline or an abort.
       const long sleep_ns = full_ != 0 ? 100'000 : 20'000'000;

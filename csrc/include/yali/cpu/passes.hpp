@@ -4,7 +4,10 @@
 // compiler flag can fuse a multiplication with an addition or reorder the tree.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstring>
+#include <span>
 
 #include "yali/protocol/arithmetic.hpp"
 
@@ -187,6 +190,38 @@ template <class Loop>
     _mm_storeu_si128(reinterpret_cast<__m128i*>(out + 2 * i), _mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT));
   }
   Convert<float, Float16>::run(out + 2 * i, a + 4 * i, b, count - i);
+}
+
+template <int kFirst, int kSpan>
+[[gnu::target("avx2"), gnu::always_inline]] inline __m256 sum_subtree(const std::byte* const* sources, std::size_t at) {
+  if constexpr (kSpan == 1) {
+    return _mm256_loadu_ps(reinterpret_cast<const float*>(sources[kFirst] + at));
+  } else {
+    __m256 sum = _mm256_add_ps(sum_subtree<kFirst, kSpan / 2>(sources, at),
+                               sum_subtree<kFirst + kSpan / 2, kSpan / 2>(sources, at));
+    asm("" : "+x"(sum));  // hides the value, so that fast-math cannot reorder the tree
+    return sum;
+  }
+}
+
+/// The commonest reduction, with its whole tree and its copies in one pass, which keeps more cache misses in flight.
+/// Returns how many bytes it has done: all the whole cache lines.
+template <int kRanks>
+[[gnu::target("avx2")]] std::size_t sum_floats(const std::byte* const* sources, std::size_t bytes, std::byte* out,
+                                               std::span<std::byte* const> copies) {
+  std::array<const std::byte*, kRanks> from{};  // a copy that the stores cannot alias
+  std::copy_n(sources, kRanks, from.begin());
+  std::size_t at = 0;
+  for (; at + 2 * sizeof(__m256) <= bytes; at += 2 * sizeof(__m256)) {
+    const __m256 first = sum_subtree<0, kRanks>(from.data(), at);
+    const __m256 second = sum_subtree<0, kRanks>(from.data(), at + sizeof(__m256));
+    for (std::size_t index = 0; index <= copies.size(); ++index) {
+      auto* to = reinterpret_cast<float*>((index == 0 ? out : copies[index - 1]) + at);
+      _mm256_storeu_ps(to, first);
+      _mm256_storeu_ps(to + 8, second);
+    }
+  }
+  return at;
 }
 #endif
 

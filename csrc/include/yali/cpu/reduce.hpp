@@ -47,6 +47,11 @@ class Reducer {
   Reducer(DataType type, Op op, int ranks, const double* factors, Isa isa = best_isa())
       : ranks_(ranks), factors_(factors) {
     visit_reduction<std::uint8_t>(type, op, [&](auto reduction) { choose_passes(reduction, op, isa); });
+#ifdef __x86_64__
+    if (type == DataType::kFloat32 && op == Op::kSum && isa != Isa::kPortable) {
+      all_at_once_ = ranks == 4 ? sum_floats<4> : ranks == 8 ? sum_floats<8> : nullptr;
+    }
+#endif
   }
 
   /// Reduces one array per rank into `out` and into each of `copies`. Any of those may be one of the arrays.
@@ -54,7 +59,8 @@ class Reducer {
                   std::span<std::byte* const> copies = {}) const {
     const ExactFloats exact;
     Scratch scratch;
-    for (std::size_t offset = 0; offset < bytes; offset += block_bytes_) {
+    const std::size_t done = all_at_once_ == nullptr ? 0 : all_at_once_(sources, bytes, out, copies);
+    for (std::size_t offset = done; offset < bytes; offset += block_bytes_) {
       const std::size_t length = lesser(block_bytes_, bytes - offset);
       const Block block{sources, offset, length / element_bytes_};
       std::byte* result = out + offset;
@@ -146,6 +152,7 @@ class Reducer {
   const double* factors_;
   std::size_t element_bytes_ = 0;
   std::size_t block_bytes_ = 0;
+  std::size_t (*all_at_once_)(const std::byte* const*, std::size_t, std::byte*, std::span<std::byte* const>) = nullptr;
   Pass widen_ = nullptr;
   Pass scale_ = nullptr;
   Pass combine_ = nullptr;

@@ -14,6 +14,35 @@ inline constexpr std::uint32_t kMovers = kMoverWarps * kWarp;
 inline constexpr std::uint32_t kBlockThreads = kMovers + kWarp;
 inline constexpr std::uint32_t kBlocksPerMultiprocessor = 3;
 
+/// Polls until ready(). False if hopeless(whether the timeout has passed) ends the wait first.
+template <class Ready, class Hopeless>
+__device__ __forceinline__ bool poll_until(Ready ready, const std::uint64_t& timeout_ns, Hopeless hopeless) {
+  // A wait that lasts is for a late rank. Polling flat out would then only take the L2 cache from other kernels.
+  constexpr std::uint32_t kEagerPolls = 16;
+  constexpr std::uint32_t kPauseNs = 500;
+  // Judging reads host memory, so it happens only about once in a millisecond.
+  constexpr std::uint32_t kPollsPerJudgement = 1024;
+  std::uint64_t start = 0;
+#pragma unroll 1
+  for (std::uint32_t polls = 1; !ready(); ++polls) {
+    if (polls < kEagerPolls) continue;
+    __nanosleep(kPauseNs);
+    if (polls % kPollsPerJudgement != 0) continue;
+    const std::uint64_t now = now_ns();
+    if (start == 0 || now < start) start = now;
+    if (hopeless(now - start >= timeout_ns)) return false;
+  }
+  return true;
+}
+
+/// The host has moved on by the time a call fails, so its output must not look like a result.
+/// All ones is a NaN in every float format.
+__device__ __forceinline__ void fill_with_nans(std::byte* output, std::size_t bytes, std::uint32_t thread,
+                                               std::uint32_t threads) {
+#pragma unroll 1
+  for (std::size_t i = thread; i < bytes; i += threads) output[i] = std::byte{0xff};
+}
+
 /// Out of line, to keep the polling loops small.
 inline __device__ __noinline__ bool judge(Link link, Suspicion suspicion) { return gives_up<Memory>(link, suspicion); }
 
@@ -21,31 +50,15 @@ class Block {
  public:
   using Memory = cuda::Memory;
 
-  __device__ explicit Block(const Link& start) : link(start) {}
+  __device__ Block(const Link& start, std::uint32_t slice_bytes) : link(start), slice_bytes_(slice_bytes) {}
 
   Link link;
 
   template <class Pending>
   __device__ __forceinline__ void wait(Pending pending) {
-    // A wait that lasts is for a late rank. Polling flat out would then only take the L2 cache from other kernels.
-    constexpr std::uint32_t kEagerPolls = 16;
-    constexpr std::uint32_t kPauseNs = 500;
-    // Judging reads host memory, so it happens only about once in a millisecond.
-    constexpr std::uint32_t kPollsPerJudgement = 1024;
-    if (!ok_) return;
-    std::uint64_t start = 0;
-#pragma unroll 1
-    for (std::uint32_t polls = 1;; ++polls) {
-      const std::uint64_t awaited = pending();
-      if (awaited == 0) return;
-      if (polls < kEagerPolls) continue;
-      __nanosleep(kPauseNs);
-      if (polls % kPollsPerJudgement != 0) continue;
-      const std::uint64_t now = now_ns();
-      if (start == 0 || now < start) start = now;
-      if (judge(link, {.awaited = awaited, .expired = now - start >= link.task->timeout_ns})) break;
-    }
-    ok_ = false;
+    std::uint64_t awaited = 0;
+    ok_ = ok_ && poll_until([&] { return (awaited = pending()) == 0; }, link.task->timeout_ns,
+                            [&](bool expired) { return judge(link, {.awaited = awaited, .expired = expired}); });
   }
 
   __device__ __forceinline__ bool sync() { return ok_ = __syncthreads_and(static_cast<int>(ok_)) != 0; }
@@ -88,6 +101,8 @@ class Block {
   }
 
  protected:
+  __device__ __forceinline__ void fail_unless(bool ok) { ok_ &= ok; }
+
   [[nodiscard]] __device__ __forceinline__ ReduceArguments reduce_arguments() {
     return {link.task->fingerprint.type, link.task->fingerprint.op, link.ranks(), factors()};
   }
@@ -129,7 +144,7 @@ class Block {
       // The same as dividing by `peers`, in far fewer instructions for so small a number.
 #pragma unroll 1
       for (; turn >= peers; turn -= peers) offset += kTileBytes;
-      if (offset >= link.task->plan.slice_bytes) return;
+      if (offset >= slice_bytes_) return;
       const int peer = link.peer(static_cast<int>(turn + 1));
       const Piece tile = piece_of(peer).cut(offset, kTileBytes);
       if (tile.bytes != 0) body(peer, offset, tile);
@@ -137,6 +152,7 @@ class Block {
   }
 
  private:
+  std::uint32_t slice_bytes_;
   bool ok_ = true;  // per thread, until sync() joins them
 };
 

@@ -5,30 +5,20 @@
 
 #include "yali/buffer.hpp"
 #include "yali/cuda/flash_lane.cuh"
+#include "yali/cuda/launch_arguments.hpp"
 #include "yali/cuda/stream_lane.cuh"
-#include "yali/protocol/exchanges.hpp"
+#include "yali/protocol/alltoallv.hpp"
 #include "yali/protocol/reductions.hpp"
 #include "yali/protocol/turn.hpp"
 
 namespace yali::detail::cuda {
 
-struct Workspaces {
-  std::byte* at[2 * kMaxDeviceRanks];  // see Link::workspaces
-};
-
-/// Passed by value, so that a captured graph owns its copy.
-struct Launch {
-  Task task;
-  Workspaces workspaces;
-  Seat seats[kMaxDeviceRanks];  // one, unless several ranks of this process share the GPU
-  Range parts[2 * kMaxDeviceRanks];
-};
-
 /// Calls visit(range) for each range of `recv` that this lane should have written.
 template <class Visit>
 __device__ __forceinline__ void each_output(const Link& link, const Range* parts, Visit visit) {
-  const Range share = link.share();
-  if (link.task->fingerprint.collective == Collective::kAllreduce) return visit(share);
+  // A lane that fails in an alltoallv may not have learnt which tails are its own.
+  const bool is_uneven = link.task->fingerprint.collective == Collective::kAlltoallv;
+  const Range share = is_uneven ? Range{0, link.task->bytes} : link.share();
   if (reduces(link.task->fingerprint.collective)) {
     return visit(Range{0, contribution(link, parts, link.rank()).bytes}.cut(share.offset, share.bytes));
   }
@@ -42,27 +32,19 @@ __device__ __forceinline__ void each_output(const Link& link, const Range* parts
   }
 }
 
-/// The host has moved on by the time a call fails, so its output must not look like a result.
-/// All ones is a NaN in every float format.
 inline __device__ __noinline__ void poison(Link link, const Range* parts) {
   if (!is_floating(link.task->fingerprint.type)) return;
   each_output(link, parts, [&](Range range) {
-    std::byte* output = link.seat->buffers.recv + range.offset;
-    for (std::size_t i = threadIdx.x; i < range.bytes; i += kBlockThreads) output[i] = std::byte{0xff};
+    fill_with_nans(link.seat->buffers.recv + range.offset, range.bytes, threadIdx.x, kBlockThreads);
   });
 }
 
 template <class Lane, class Body>
 __device__ __forceinline__ void run_lane(const Launch& launch, Body collective) {
-  Lane lane(Link{&launch.task, &launch.seats[blockIdx.y], launch.workspaces.at, blockIdx.x});
+  Lane lane(Link{{}, &launch.task, &launch.seats[blockIdx.y], launch.workspaces.at, blockIdx.x},
+            launch.task.plan.slice_bytes);
   await_previous_kernel();
   if (!take_turn(lane, [&] { collective(lane); })) poison(lane.link, launch.parts);
-}
-
-template <class Lane>
-__global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
-    allreduce_kernel(const __grid_constant__ Launch launch) {
-  run_lane<Lane>(launch, [](Lane& lane) { allreduce<typename Lane::Schedule>(lane); });
 }
 
 template <class Lane>
@@ -74,7 +56,25 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
 template <class Lane>
 __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
     reduce_kernel(const __grid_constant__ Launch launch) {
-  run_lane<Lane>(launch, [&](Lane& lane) { reduce_to_owners<typename Lane::Schedule>(lane, launch.parts); });
+  run_lane<Lane>(launch, [&](Lane& lane) { reduction<typename Lane::Schedule>(lane, launch.parts); });
+}
+
+/// The lane of an alltoallv, which starts with Flash and may go on with Stream.
+struct UnevenLane : FlashLane<void> {
+  using FlashLane::FlashLane;
+
+  template <class Body>
+  __device__ __forceinline__ void stream(std::uint32_t slice_bytes, Body body) {
+    StreamLane<void> streaming(link, slice_bytes);
+    body(streaming);
+    fail_unless(streaming.sync());
+  }
+};
+
+template <class Lane>
+__global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
+    uneven_kernel(const __grid_constant__ Launch launch) {
+  run_lane<Lane>(launch, [&](Lane& lane) { deal_unevenly(lane, launch.parts); });
 }
 
 /// Thread r writes a word into rank r's workspace, by the same instruction as a signal.
@@ -95,18 +95,18 @@ using Kernel = void (*)(Launch);
 
 struct KernelSet {
   Kernel exchange;
-  Kernel reduce;
   Kernel sum_float16;
   Kernel sum_bfloat16;
   Kernel sum_float32;
   Kernel any_reduction;
 
   [[nodiscard]] std::array<Kernel, 6> all() const {
-    return {exchange, reduce, sum_float16, sum_bfloat16, sum_float32, any_reduction};
+    return {exchange, uneven_kernel<UnevenLane>, sum_float16, sum_bfloat16, sum_float32, any_reduction};
   }
 
   [[nodiscard]] Kernel choose(const Fingerprint& call) const {
-    if (call.collective != Collective::kAllreduce) return reduces(call.collective) ? reduce : exchange;
+    if (call.collective == Collective::kAlltoallv) return uneven_kernel<UnevenLane>;
+    if (!reduces(call.collective)) return exchange;
     if (call.op != Op::kSum && call.op != Op::kAvg) return any_reduction;
     return call.type == DataType::kFloat16    ? sum_float16
            : call.type == DataType::kBFloat16 ? sum_bfloat16
@@ -117,12 +117,8 @@ struct KernelSet {
 
 template <template <class> class Lane>
 KernelSet kernel_set() {
-  return {exchange_kernel<Lane<void>>,
-          reduce_kernel<Lane<AnyReduction>>,
-          allreduce_kernel<Lane<SumOf<Float16>>>,
-          allreduce_kernel<Lane<SumOf<BFloat16>>>,
-          allreduce_kernel<Lane<SumOf<float>>>,
-          allreduce_kernel<Lane<AnyReduction>>};
+  return {exchange_kernel<Lane<void>>, reduce_kernel<Lane<SumOf<Float16>>>, reduce_kernel<Lane<SumOf<BFloat16>>>,
+          reduce_kernel<Lane<SumOf<float>>>, reduce_kernel<Lane<AnyReduction>>};
 }
 
 inline KernelSet kernels(Wire wire) {

@@ -9,11 +9,6 @@
 
 namespace yali::detail::cuda {
 
-struct LoadedKernels {
-  std::uint32_t blocks_per_multiprocessor;  // of the largest kernel
-  bool await_previous;                      // they were compiled for an architecture that can start early
-};
-
 /// Loads every kernel on the current GPU. Loading on first launch would wait for kernels that are
 /// spinning, which may in turn wait for that launch.
 inline LoadedKernels load_kernels() {
@@ -34,19 +29,27 @@ inline LoadedKernels load_kernels() {
   return {static_cast<std::uint32_t>(fewest), attributes.ptxVersion >= 90};
 }
 
-/// Runs the first `seats` ranks of `launch`.
-inline void launch_kernel(const Launch& launch, unsigned seats, const LoadedKernels& loaded, cudaStream_t stream) {
+/// For kernels that begin with await_previous_kernel().
+template <class Arguments>
+void launch_early(void (*kernel)(Arguments), dim3 grid, unsigned threads, const Arguments& arguments,
+                  const LoadedKernels& loaded, cudaStream_t stream) {
   cudaLaunchAttribute start_early{};
   start_early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   start_early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{.gridDim = dim3(launch.task.plan.lanes, seats),
-                                  .blockDim = dim3(kBlockThreads),
+  const cudaLaunchConfig_t config{.gridDim = grid,
+                                  .blockDim = dim3(threads),
                                   .dynamicSmemBytes = 0,
                                   .stream = stream,
                                   .attrs = &start_early,
                                   .numAttrs = loaded.await_previous ? 1U : 0U};
-  check(cudaLaunchKernelEx(&config, kernels(launch.task.plan.wire).choose(launch.task.fingerprint), launch),
-        "launch a collective");
+  check(cudaLaunchKernelEx(&config, kernel, arguments), "launch a kernel");
+}
+
+/// Runs the first `seats` ranks of `launch`.
+inline void launch_kernel(const Launch& launch, unsigned seats, const LoadedKernels& loaded, cudaStream_t stream) {
+  const Task& task = launch.task;
+  launch_early(kernels(task.plan.wire).choose(task.fingerprint), dim3(task.plan.lanes, seats), kBlockThreads, launch,
+               loaded, stream);
 }
 
 }  // namespace yali::detail::cuda

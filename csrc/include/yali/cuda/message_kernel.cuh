@@ -1,35 +1,57 @@
-// The kernel of a batch of GPU messages. Each pair and direction has its own blocks, so all progress together.
+// The kernel of a batch of GPU messages. Each pair and direction, a channel, has its own blocks, so all progress
+// together.
 //
 // A message's chunks are dealt to the channel's lanes in turn. A lane's sender fills a ring of slots in the
 // receiver's memory and counts them in `arrived`; the receiver empties them and counts that in the
 // sender's `freed`. Every chunk carries the message's tag and length, which the receiver checks.
+//
+// As in Flash, labels and short messages travel in flagged words, which take no fence on either side.
+//
+// A warp moves a chunk by itself, so one warp's fence holds up no other. It serves one lane or several, in
+// the order of the chunks. The earliest unfinished chunk can therefore always move, and each end of a
+// channel may choose its own number of warps.
 #pragma once
 
+#include "yali/cuda/flash_lane.cuh"
 #include "yali/cuda/stream_lane.cuh"
 
 namespace yali::detail::cuda {
 
-inline constexpr std::uint32_t kMessageLanes = 8;
-inline constexpr std::uint32_t kMessageSlots = 4;
-inline constexpr std::uint32_t kMessageChunk = kMoverWarps * kStreamTile;
-inline constexpr std::size_t kLongestBatch = 128;
+inline constexpr std::uint32_t kMessageSlots = 2;
+inline constexpr std::uint32_t kLongestChunk = 4 * kStreamTile;
+inline constexpr std::uint32_t kFlaggedChunk = 2 * kWarp * kPacketData;
+inline constexpr std::size_t kLongestFlagged = 32 * kKiB;
+inline constexpr std::size_t kMessagesPerLaunch = 32;
+
+/// A power of two. The more peers a rank may have, the less memory each gets.
+inline std::uint32_t message_lanes(std::uint32_t ranks) {
+  return 64 * kMoverWarps / std::bit_ceil(std::max(ranks, 2U));
+}
+
+/// Short chunks spread a short message over the lanes, and long ones make fewer fences.
+inline std::uint32_t message_chunk(std::size_t bytes, std::uint32_t lanes) {
+  if (bytes <= kLongestFlagged) return kFlaggedChunk;
+  return std::clamp<std::size_t>(round_up(bytes / lanes, kStreamTile), kStreamTile, kLongestChunk);
+}
 
 struct Label {
   std::uint64_t tag;
   std::uint64_t bytes;
 };
 
-/// One rank's end of a pair. The counters never wrap, and live here so that a CUDA graph can replay.
-struct PairMemory {
-  Header header;  // for the write test
-  struct Lane {
-    alignas(kLine) std::uint64_t arrived;
-    alignas(kLine) std::uint64_t freed;
-    alignas(kLine) std::uint64_t sent;
-    alignas(kLine) std::uint64_t received;
-    alignas(kLine) Label labels[kMessageSlots];
-    alignas(kLine) std::byte slots[kMessageSlots][kMessageChunk];
-  } lanes[kMessageLanes];
+/// One rank's end of a pair is a Header, for the write test, and then these. The counters never wrap, and
+/// live here so that a CUDA graph can replay.
+struct MessageLane {
+  alignas(kLine) std::uint64_t arrived;
+  alignas(kLine) std::uint64_t freed;
+  alignas(kLine) std::uint64_t sent;  // like `received`, twice the count, plus one during a turn
+  std::uint64_t received;
+  struct alignas(kLine) Flagged {
+    Packet data[kFlaggedChunk / kPacketData];
+    Packet tag;
+    Packet bytes;
+  } flagged[kMessageSlots];
+  alignas(kLine) std::byte slots[kMessageSlots][kLongestChunk];
 };
 
 /// In mapped host memory.
@@ -45,10 +67,10 @@ struct MessageMailbox {
 
 struct Batch {
   struct Channel {
-    PairMemory* own;
-    PairMemory* peers;
+    MessageLane* own;
+    MessageLane* peers;
     int peer;
-    std::uint8_t lanes;
+    std::uint8_t blocks;  // a power of two, so that a lane is always the same warp's
     bool sends;
     std::uint8_t first;  // its messages, in order
     std::uint8_t count;
@@ -56,8 +78,11 @@ struct Batch {
   struct Item {
     std::byte* data;
     Label label;
-  } items[kLongestBatch];
-  std::uint64_t* failed;  // in GPU memory: set by the first block of this rank to give up
+    std::uint32_t chunk_bytes;
+    bool is_floating;
+  } items[kMessagesPerLaunch];
+  std::uint32_t lanes;
+  std::uint64_t* failed;  // in GPU memory: set by the first warp of this rank to give up
   MessageMailbox* mailbox;
   std::uint64_t timeout_ns;
 };
@@ -74,65 +99,151 @@ __device__ __forceinline__ void report_message(const Batch& batch, Cause cause, 
   Memory::release(mailbox.filled, 1);
 }
 
-__device__ __forceinline__ bool await_count(const Batch& batch, const std::uint64_t& counter, std::uint64_t wanted,
-                                            const Label& label) {
-  std::uint64_t start = 0;
-  for (std::uint32_t polls = 1; Memory::acquire(counter) < wanted; ++polls) {
-    if (polls % 1024 != 0) continue;
-    const std::uint64_t now = now_ns();
-    if (start == 0 || now < start) start = now;
-    const bool aborted = Memory::acquire(batch.mailbox->abort) != 0;
-    if (aborted || now - start >= batch.timeout_ns)
-      report_message(batch, aborted ? Cause::kAbort : Cause::kTimeout, label, {});
-    if (Memory::load(*batch.failed) != 0) return false;
-  }
-  return true;
+inline __device__ __noinline__ bool is_hopeless(const Batch& batch, const Label& label, bool expired) {
+  const bool aborted = Memory::acquire(batch.mailbox->abort) != 0;
+  if (aborted || expired) report_message(batch, aborted ? Cause::kAbort : Cause::kTimeout, label, {});
+  return Memory::load(*batch.failed) != 0;
 }
 
-template <class = void>
-__global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
-    message_kernel(const __grid_constant__ Batch batch) {
-  const Batch::Channel& channel = batch.channels[blockIdx.y];
-  if (blockIdx.x >= channel.lanes) return;
-  PairMemory::Lane& own = channel.own->lanes[blockIdx.x];
-  PairMemory::Lane& peers = channel.peers->lanes[blockIdx.x];
-  std::uint64_t& counted = channel.sends ? own.sent : own.received;
-  std::uint64_t count = counted;
-  const bool signals = threadIdx.x == kMovers;
-  bool ok = !signals || Memory::load(*batch.failed) == 0;
+/// One warp's turn at one lane's next slot. Its methods return false, on every thread, if it gave up.
+class Handover {
+ public:
+  __device__ __forceinline__ Handover(const Batch& batch, const Batch::Channel& channel, std::uint32_t lane,
+                                      const Label& label)
+      : batch_(batch),
+        label_(label),
+        own_(channel.own[lane]),
+        peers_(channel.peers[lane]),
+        failed_before_(Memory::load(*batch.failed) != 0) {
+    const std::uint64_t before = leads() ? Memory::set_lowest_bit(channel.sends ? own_.sent : own_.received) : 0;
+    if (before % 2 != 0) {
+      report_message(batch, Cause::kOverlap, label, {});
+      failed_before_ = true;
+    }
+    count_ = __shfl_sync(~0U, before / 2, 0);
+  }
 
-  for (std::uint32_t index = channel.first; index < channel.first + channel.count; ++index) {
-    const auto& [data, label] = batch.items[index];
-    // An empty message still takes a slot of lane 0, for its label.
-    for (std::size_t at = blockIdx.x * kMessageChunk; at < label.bytes || at == 0;
-         at += channel.lanes * kMessageChunk, ++count) {
-      const std::uint32_t slot = count % kMessageSlots;
-      if (signals && ok && channel.sends) {
-        ok = count < kMessageSlots || await_count(batch, own.freed, count + 1 - kMessageSlots, label);
-        if (ok) peers.labels[slot] = label;
-      } else if (signals && ok) {
-        ok = await_count(batch, own.arrived, count + 1, label);
-        const Label found = ok ? own.labels[slot] : label;
-        if (found.tag != label.tag || found.bytes != label.bytes) {
-          report_message(batch, Cause::kMismatch, label, found);
-          ok = false;
-        }
-      }
-      if (__syncthreads_and(static_cast<int>(ok)) == 0) return;
+  __device__ __forceinline__ bool send(const std::byte* data, std::uint32_t bytes) {
+    const auto has_room = [&] { return Memory::acquire(own_.freed) + kMessageSlots > count_; };
+    if (!all(!failed_before_) || !all(await(has_room))) return false;
+    MessageLane::Flagged& flagged = peers_.flagged[slot()];
+    if (leads()) {
+      Memory::store(flagged.tag, flag().pack(label_.tag));
+      Memory::store(flagged.bytes, flag().pack(label_.bytes));
+    }
+    if (is_short()) {
+      each_word(bytes, [&](std::uint32_t index) {
+        Memory::store(flagged.data[index], flag().pack(load_word(data, bytes, index)));
+      });
+    } else {
+      copy<UserMemory, SlotMemory>(peers_.slots[slot()], data, bytes);
+    }
+    __syncwarp();
+    if (leads() && !is_short()) Memory::release(peers_.arrived, count_ + 1);
+    if (leads()) Memory::store(own_.sent, 2 * (count_ + 1));
+    return true;
+  }
 
-      const std::uint32_t skip = threadIdx.x / kWarp * kStreamTile;
-      const Piece tile = Range{0, label.bytes}.cut(at, kMessageChunk).cut(skip, kStreamTile);
-      if (tile.bytes != 0 && channel.sends) {
-        copy_tile<UserMemory, SlotMemory>(peers.slots[slot] + skip, data + tile.offset, tile.bytes);
-      } else if (tile.bytes != 0) {
-        copy_tile<SlotMemory, UserMemory>(data + tile.offset, own.slots[slot] + skip, tile.bytes);
-      }
-      __syncthreads();
-      if (signals) Memory::release(channel.sends ? peers.arrived : peers.freed, count + 1);
+  __device__ __forceinline__ bool receive(std::byte* data, std::uint32_t bytes) {
+    MessageLane::Flagged& flagged = own_.flagged[slot()];
+    if (!all(!failed_before_) || !all(label_matches(flagged))) return false;
+    bool ok = true;
+    if (is_short()) {
+      each_word(bytes, [&](std::uint32_t index) {
+        Packet packet{};
+        ok = ok && await([&] { return flag().is_current(packet = Memory::load(flagged.data[index])); });
+        if (ok) store_word(data, bytes, index, unpack(packet));
+      });
+    } else {
+      ok = all(await([&] { return Memory::acquire(own_.arrived) > count_; }));
+      if (ok) copy<SlotMemory, UserMemory>(data, own_.slots[slot()], bytes);
+    }
+    // A word that no later message overwrote would pass for new when its flag comes round.
+    const bool wipes = count_ % kFlagPeriod >= kFlagPeriod - kMessageSlots;
+    if (wipes) each_word(kFlaggedChunk, [&](std::uint32_t index) { Memory::store(flagged.data[index], Packet{}); });
+    if (leads()) Memory::store(own_.received, 2 * (count_ + 1));
+    if (!all(ok)) return false;
+    // Flagged words need no fence: every thread has seen their values, so no read of them is still to come.
+    if (leads())
+      is_short() && !wipes ? Memory::store(peers_.freed, count_ + 1) : Memory::release(peers_.freed, count_ + 1);
+    return true;
+  }
+
+ private:
+  static __device__ __forceinline__ bool leads() { return threadIdx.x % kWarp == 0; }
+
+  /// Also orders the warp's memory accesses.
+  static __device__ __forceinline__ bool all(bool ok) {
+    __syncwarp();
+    return __all_sync(~0U, static_cast<int>(ok)) != 0;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ bool is_short() const { return label_.bytes <= kLongestFlagged; }
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t slot() const { return count_ % kMessageSlots; }
+  [[nodiscard]] __device__ __forceinline__ Flag flag() const {
+    return {static_cast<std::uint32_t>(count_ % kFlagPeriod + 1)};
+  }
+
+  template <class Ready>
+  __device__ __forceinline__ bool await(Ready ready) const {
+    return poll_until(ready, batch_.timeout_ns, [&](bool expired) { return is_hopeless(batch_, label_, expired); });
+  }
+
+  __device__ __forceinline__ bool label_matches(const MessageLane::Flagged& flagged) const {
+    Label found{};
+    const bool arrived = await([&] {
+      const Packet tag = Memory::load(flagged.tag);
+      const Packet bytes = Memory::load(flagged.bytes);
+      found = {unpack(tag), unpack(bytes)};
+      return flag().is_current(tag) && flag().is_current(bytes);
+    });
+    const bool matches = found.tag == label_.tag && found.bytes == label_.bytes;
+    if (arrived && !matches) report_message(batch_, Cause::kMismatch, label_, found);
+    return arrived && matches;
+  }
+
+  template <class Body>
+  static __device__ __forceinline__ void each_word(std::uint32_t bytes, Body body) {
+    for (std::uint32_t index = threadIdx.x % kWarp; index * kPacketData < bytes; index += kWarp) body(index);
+  }
+
+  template <class From, class To>
+  static __device__ __forceinline__ void copy(std::byte* to, const std::byte* from, std::uint32_t bytes) {
+#pragma unroll 1
+    for (std::uint32_t done = 0; done < bytes; done += kStreamTile) {
+      copy_tile<From, To>(to + done, from + done, lesser(kStreamTile, bytes - done));
     }
   }
-  __syncthreads();
-  if (signals) counted = count;
+
+  const Batch& batch_;
+  const Label& label_;
+  MessageLane& own_;
+  MessageLane& peers_;
+  bool failed_before_;
+  std::uint64_t count_;
+};
+
+template <class = void>
+__global__ void __launch_bounds__(kMovers, kBlocksPerMultiprocessor)
+    message_kernel(const __grid_constant__ Batch batch) {
+  const Batch::Channel& channel = batch.channels[blockIdx.y];
+  await_previous_kernel();
+  if (blockIdx.x >= channel.blocks) return;
+  bool ok = true;
+  for (std::uint32_t index = channel.first; index < channel.first + channel.count; ++index) {
+    const Batch::Item& item = batch.items[index];
+    // An empty message still takes a slot of lane 0, for its label.
+    for (std::size_t chunk = threadIdx.x / kWarp * channel.blocks + blockIdx.x;
+         chunk * item.chunk_bytes < item.label.bytes || chunk == 0; chunk += channel.blocks * kMoverWarps) {
+      const Piece piece = Range{0, item.label.bytes}.cut(chunk * item.chunk_bytes, item.chunk_bytes);
+      std::byte* data = item.data + piece.offset;
+      if (ok) {
+        Handover handover(batch, channel, chunk & (batch.lanes - 1), item.label);
+        ok = channel.sends ? handover.send(data, piece.bytes) : handover.receive(data, piece.bytes);
+      }
+      if (!ok && !channel.sends && item.is_floating) fill_with_nans(data, piece.bytes, threadIdx.x % kWarp, kWarp);
+    }
+  }
 }
 
 }  // namespace yali::detail::cuda

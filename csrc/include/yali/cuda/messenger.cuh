@@ -14,11 +14,12 @@ namespace yali::detail::cuda {
 class DeviceMessenger final : public GpuMessenger {
  public:
   DeviceMessenger(Messenger& host, int rank, int ranks, int device, int ranks_on_machine)
-      : host_(host), rank_(rank), ranks_(ranks), device_(device) {
+      : host_(host), rank_(rank), lanes_(message_lanes(ranks)), device_(device) {
     const OnDevice on_device(device);
     const BesideCapture beside_capture;
     stream_ = make_stream();
-    facts_ = describe_gpu(device, load_kernels(), ranks_on_machine);
+    loaded_ = load_kernels();
+    facts_ = describe_gpu(device, loaded_, ranks_on_machine);
     memory_->mailbox = allocate_mapped<MessageMailbox>();
     memory_->failed = allocate_zeroed(sizeof(std::uint64_t), stream_.get());
   }
@@ -28,54 +29,34 @@ class DeviceMessenger final : public GpuMessenger {
 
   ~DeviceMessenger() override {
     try {
-      for (const auto& [channel, order] : orders_) order.synchronize();
+      synchronize();
     } catch (const Error&) {  // the context is gone, and its kernels with it
     }
     // A short send can end before its receiver has opened this rank's handle.
-    for (const std::future<void>& mapped : mapped_by_peers_) mapped.wait();
+    for (const std::future<void>& mapped : mapped_by_peers_) {
+      host_.help_until([&] { return mapped.wait_for(Timeout::zero()) == std::future_status::ready; });
+      mapped.wait();
+    }
   }
 
   void run(std::span<const Transfer> transfers, Gpu gpu, Timeout timeout) override {
-    if (transfers.size() > kLongestBatch) {
-      throw InvalidArgument(
-          join("`batch` has ", transfers.size(), " messages, and on the GPU takes at most ", kLongestBatch));
-    }
     if (gpu.device != device_)
       throw InvalidArgument(join("the data is on GPU ", gpu.device, ", but earlier messages used GPU ", device_));
     const OnDevice on_device(device_);
-    std::map<std::pair<int, bool>, std::vector<const Transfer*>> channels;
+    std::map<ChannelKey, Transfers> batch;
     std::set<int> strangers;
     for (const Transfer& transfer : transfers) {
-      channels[{transfer.peer, transfer.sends}].push_back(&transfer);
+      batch[{transfer.peer, transfer.sends}].push_back(&transfer);
+      channels_.try_emplace({transfer.peer, transfer.sends}, device_);
       if (!memory_->pairs.contains(transfer.peer)) strangers.insert(transfer.peer);
     }
     connect(strangers, timeout);
+    if (transfers.size() > kMessagesPerLaunch) return launch_side_by_side(batch, gpu.stream, timeout);
+    if (!transfers.empty()) launch(batch, gpu.stream, timeout);
+  }
 
-    Batch batch{};
-    batch.failed = reinterpret_cast<std::uint64_t*>(memory_->failed.get());
-    batch.mailbox = memory_->mailbox.get();
-    batch.timeout_ns = timeout.count();
-    std::vector<CallOrder*> orders;
-    std::uint8_t items = 0;
-    unsigned lanes = 1;
-    for (const auto& [channel, list] : channels) {
-      const auto [peer, sends] = channel;
-      const Pair& pair = memory_->pairs.at(peer);
-      batch.channels[orders.size()] = {reinterpret_cast<PairMemory*>(pair.own.get()),
-                                       reinterpret_cast<PairMemory*>(peer == rank_ ? pair.own.get() : pair.peers.get()),
-                                       peer,
-                                       pair.lanes,
-                                       sends,
-                                       items,
-                                       static_cast<std::uint8_t>(list.size())};
-      for (const Transfer* transfer : list) {
-        batch.items[items++] = {transfer->data, {static_cast<std::uint64_t>(transfer->envelope.tag), transfer->bytes}};
-      }
-      lanes = std::max<unsigned>(lanes, pair.lanes);
-      orders.push_back(&orders_.try_emplace(channel, device_).first->second);
-    }
-    const cudaLaunchConfig_t config{dim3(lanes, orders.size()), dim3(kBlockThreads), 0, gpu.stream, nullptr, 0};
-    if (!orders.empty()) launch_in_order(orders, config, batch);
+  void synchronize() override {
+    for (const auto& [key, channel] : channels_) channel.order.synchronize();
   }
 
   void check() override {
@@ -85,6 +66,11 @@ class DeviceMessenger final : public GpuMessenger {
       return join(label.bytes, " bytes with tag ", static_cast<int>(label.tag));
     };
     if (mailbox.cause == Cause::kAbort) throw AbortError(join("rank ", rank_, " aborted the group"));
+    if (mailbox.cause == Cause::kOverlap) {
+      throw MismatchError(
+          join("two messages between rank ", rank_, " and rank ", mailbox.peer,
+               " ran at once. Order a CUDA graph's replay after the pair's earlier messages, and before its next"));
+    }
     if (mailbox.cause == Cause::kMismatch) {
       throw MismatchError(join("rank ", rank_, " expects ", describe(mailbox.expected),
                                ", but the next GPU message of rank ", mailbox.peer, " is ", describe(mailbox.found)));
@@ -99,7 +85,18 @@ class DeviceMessenger final : public GpuMessenger {
   struct Pair {
     DeviceMemory own;
     PeerMapping peers;
-    std::uint8_t lanes = 1;
+    std::uint32_t resident_blocks = 0;  // how many this rank's messages may hold at once
+  };
+
+  /// A peer, and whether the messages go to it.
+  using ChannelKey = std::pair<int, bool>;
+  using Transfers = std::vector<const Transfer*>;
+
+  struct Channel {
+    explicit Channel(int device) : order(device) {}
+
+    CallOrder order;
+    PrivateStream overflow;  // for batches that take several launches
   };
 
   /// All that a captured batch refers to.
@@ -114,12 +111,69 @@ class DeviceMessenger final : public GpuMessenger {
     cudaIpcMemHandle_t handle;
   };
 
+  void launch(const std::map<ChannelKey, Transfers>& messages, cudaStream_t stream, Timeout timeout) {
+    Batch batch{};
+    batch.lanes = lanes_;
+    batch.failed = reinterpret_cast<std::uint64_t*>(memory_->failed.get());
+    batch.mailbox = memory_->mailbox.get();
+    batch.timeout_ns = timeout.count();
+    std::vector<CallOrder*> orders;
+    std::uint8_t items = 0;
+    dim3 grid(1, messages.size());
+    for (const auto& [key, list] : messages) {
+      const auto [peer, sends] = key;
+      const std::uint8_t first = items;
+      std::size_t most_chunks = 1;
+      for (const Transfer* transfer : list) {
+        const std::uint32_t chunk = message_chunk(transfer->bytes, lanes_);
+        const Label label{static_cast<std::uint64_t>(transfer->envelope.tag), transfer->bytes};
+        batch.items[items++] = {transfer->data, label, chunk, transfer->is_floating};
+        most_chunks = std::max(most_chunks, divide_up(transfer->bytes, chunk));
+      }
+      const Pair& pair = memory_->pairs.at(peer);
+      // Every channel that has been used may be waiting for its peer at the same time.
+      const std::size_t share =
+          std::clamp<std::size_t>(pair.resident_blocks / channels_.size(), 1, lanes_ / kMoverWarps);
+      const auto blocks = static_cast<std::uint8_t>(std::bit_floor(std::min(share, 2 * most_chunks - 1)));
+      const auto lanes_in = [](std::byte* memory) { return reinterpret_cast<MessageLane*>(memory + sizeof(Header)); };
+      batch.channels[orders.size()] = {.own = lanes_in(pair.own.get()),
+                                       .peers = lanes_in(peer == rank_ ? pair.own.get() : pair.peers.get()),
+                                       .peer = peer,
+                                       .blocks = blocks,
+                                       .sends = sends,
+                                       .first = first,
+                                       .count = static_cast<std::uint8_t>(list.size())};
+      grid.x = std::max<unsigned>(grid.x, blocks);
+      orders.push_back(&channels_.at(key).order);
+    }
+    launch_in_order(orders, grid, batch, stream);
+  }
+
   /// The batch follows the earlier messages of each of its channels, and no others.
-  void launch_in_order(std::span<CallOrder* const> orders, const cudaLaunchConfig_t& config, const Batch& batch) {
-    if (orders.empty()) return cuda::check(cudaLaunchKernelEx(&config, message_kernel<>, batch), "launch messages");
+  void launch_in_order(std::span<CallOrder* const> orders, dim3 grid, const Batch& batch, cudaStream_t stream) {
+    if (orders.empty()) return launch_early(message_kernel<>, grid, kMovers, batch, loaded_, stream);
     orders.front()->enqueue(
-        config.stream, [&] { launch_in_order(orders.subspan(1), config, batch); },
+        stream, [&] { launch_in_order(orders.subspan(1), grid, batch, stream); },
         [&](cudaGraph_t graph) { GraphLeases::all().grant(graph, memory_); });
+  }
+
+  /// Gives each channel a stream, so that its launches wait for no other channel's.
+  void launch_side_by_side(const std::map<ChannelKey, Transfers>& messages, cudaStream_t stream, Timeout timeout) {
+    for (const auto& [key, list] : messages) {
+      PrivateStream& overflow = channels_.at(key).overflow;
+      if (!overflow) overflow = make_stream();
+      make_wait(overflow.get(), stream);
+    }
+    // Launch by launch across the channels, because the driver may put two streams into one hardware queue.
+    for (std::size_t done = 0, launched = 1; std::exchange(launched, 0) != 0; done += kMessagesPerLaunch) {
+      for (const auto& [key, list] : messages) {
+        if (done >= list.size()) continue;
+        const auto part = std::span(list).subspan(done, std::min(kMessagesPerLaunch, list.size() - done));
+        launch({{key, {part.begin(), part.end()}}}, channels_.at(key).overflow.get(), timeout);
+        ++launched;
+      }
+    }
+    for (const auto& [key, list] : messages) make_wait(stream, channels_.at(key).overflow.get());
   }
 
   /// Swaps `bytes` bytes with the peer. `keep` lives until that has ended.
@@ -142,7 +196,8 @@ class DeviceMessenger final : public GpuMessenger {
     // Every handle is offered before any is awaited, or a ring of first messages would deadlock.
     std::map<int, std::pair<std::shared_ptr<std::array<Hello, 2>>, std::future<void>>> greetings;
     for (const int peer : peers) {
-      const DeviceMemory& own = memory_->pairs[peer].own = allocate_zeroed(sizeof(PairMemory), stream_.get());
+      const DeviceMemory& own = memory_->pairs[peer].own =
+          allocate_zeroed(sizeof(Header) + lanes_ * sizeof(MessageLane), stream_.get());
       const auto hellos = std::make_shared<std::array<Hello, 2>>();
       (*hellos)[0] = {facts_, export_memory(own)};
       greetings[peer] = {hellos, swap(peer, "GPU pair", &(*hellos)[0], &(*hellos)[1], sizeof(Hello), timeout, hellos)};
@@ -151,9 +206,10 @@ class DeviceMessenger final : public GpuMessenger {
       greeting.second.get();
       const Hello& theirs = (*greeting.first)[1];
       Pair& pair = memory_->pairs[peer];
-      // A batch with every rank, in both directions, takes no more blocks than a collective.
-      const std::uint32_t budget = device_setting(ranks_, budget_of({facts_, theirs.gpu})).layout.lanes;
-      pair.lanes = std::clamp<std::uint32_t>(budget / (2 * ranks_), 1, kMessageLanes);
+      GpuBudget budget = budget_of({facts_, theirs.gpu});
+      // Two ranks on one GPU may be a sign that all are.
+      if (budget.shared && peer != rank_) budget.tenants = std::max(budget.tenants, facts_.ranks_on_machine);
+      pair.resident_blocks = budget.blocks_per_call();
       if (peer == rank_) continue;
       pair.peers = map_peer(theirs.handle, peer);
       write_proofs({{pair.peers.get()}}, 1, 0, stream_.get());
@@ -164,12 +220,13 @@ class DeviceMessenger final : public GpuMessenger {
 
   Messenger& host_;
   int rank_;
-  int ranks_;
+  std::uint32_t lanes_;
   int device_;
+  LoadedKernels loaded_{};
   GpuFacts facts_{};
   PrivateStream stream_;
   std::shared_ptr<Resources> memory_ = std::make_shared<Resources>();
-  std::map<std::pair<int, bool>, CallOrder> orders_;
+  std::map<ChannelKey, Channel> channels_;
   std::vector<std::future<void>> mapped_by_peers_;
 };
 

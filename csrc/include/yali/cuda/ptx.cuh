@@ -78,6 +78,33 @@ struct Math {
   }
 };
 
+/// Loads 16 bytes through the L2 cache, or gives zeros. It is one instruction whatever the two conditions are.
+__device__ __forceinline__ ulonglong2 load_if(bool wanted, const ulonglong2* at, [[maybe_unused]] bool evict_early) {
+  ulonglong2 value{};
+#if __CUDA_ARCH__ >= 800
+  std::uint64_t early = 0;
+  std::uint64_t usual = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(early));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(usual));
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.cg.L2::cache_hint.v2.u64 {%0, %1}, [%2], %4; }"
+               : "+l"(value.x), "+l"(value.y)
+               : "l"(at), "r"(static_cast<int>(wanted)), "l"(evict_early ? early : usual)
+               : "memory");
+#else
+  if (wanted) value = __ldcg(at);
+#endif
+  return value;
+}
+
+__device__ __forceinline__ void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" : : "l"(at)); }
+
+/// Drops a 128-byte line from the L2 cache without writing it back. It counts as a write of an unknown value.
+__device__ __forceinline__ void discard_line([[maybe_unused]] void* at) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("discard.global.L2 [%0], 128;" : : "l"(at) : "memory");
+#endif
+}
+
 /// threadIdx.x, read anew. The compiler otherwise hoists every primitive's addresses out of the step
 /// loop, where together they overflow the registers.
 __device__ __forceinline__ std::uint32_t thread_index() {

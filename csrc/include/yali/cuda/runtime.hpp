@@ -78,6 +78,13 @@ inline Event make_event() {
   return Event(event);
 }
 
+/// What is queued on `waiting` from now on follows what has been queued on `awaited`.
+inline void make_wait(cudaStream_t waiting, cudaStream_t awaited) {
+  const Event event = make_event();
+  check(cudaEventRecord(event.get(), awaited), "record an event");
+  check(cudaStreamWaitEvent(waiting, event.get()), "order two streams");
+}
+
 inline PrivateStream make_stream() {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");

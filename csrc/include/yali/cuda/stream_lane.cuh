@@ -93,6 +93,11 @@ class StreamLane : public Block {
   template <class PieceOf>
   __device__ __forceinline__ void scatter(StreamBoxes boxes, const std::byte* from, PieceOf piece_of) {
     each_tile<kStreamTile>(piece_of, [&](int peer, std::uint32_t offset, Piece tile) {
+      if constexpr (kOnlyMoves) {
+        // What the next round of warps will load. A root has too few of them to cover the latency of DRAM.
+        const std::uint32_t ahead = (link.ranks() > 4 ? 1 : 3) * kStreamTile + thread_index() % kWarp * kLine;
+        if (offset + ahead < piece_of(peer).bytes) prefetch_line(from + tile.offset + ahead);
+      }
       copy_tile<UserMemory, SlotMemory>(link.box(boxes, link.rank(), peer) + offset, from + tile.offset, tile.bytes);
     });
   }
@@ -107,7 +112,12 @@ class StreamLane : public Block {
   template <class PieceOf>
   __device__ __forceinline__ void gather(StreamBoxes boxes, std::byte* to, PieceOf piece_of, Sent /*sent*/) {
     each_tile<kStreamTile>(piece_of, [&](int peer, std::uint32_t offset, Piece tile) {
-      copy_tile<SlotMemory, UserMemory>(to + tile.offset, link.box(boxes, peer, link.rank()) + offset, tile.bytes);
+      std::byte* arrived = link.box(boxes, peer, link.rank()) + offset;
+      copy_tile<SlotMemory, UserMemory>(to + tile.offset, arrived, tile.bytes);
+      if (!link.task->plan.discards) return;
+      __syncwarp();
+      const std::uint32_t line = thread_index() % kWarp * kLine;
+      if (line < tile.bytes) discard_line(arrived + line);
     });
   }
 
@@ -135,6 +145,8 @@ class StreamLane : public Block {
   }
 
  private:
+  static constexpr bool kOnlyMoves = std::is_void_v<Reducer>;
+
   /// Runs body(source, target, vectors) on the user's buffers, either of which may be null. If they are
   /// not whole aligned vectors, it runs on a copy in this rank's own box, which no peer uses.
   template <class Body>
@@ -188,7 +200,7 @@ class StreamLane : public Block {
 
   __device__ __forceinline__ void spread(const Vector* source, Vector* target, std::uint32_t count, StreamBoxes onward,
                                          int skip) {
-    constexpr int kBatch = kInFlight / 2;
+    constexpr int kBatch = kOnlyMoves ? kInFlight : kInFlight / 2;
     each_index(count, kBatch * kMovers, [&](std::uint32_t first) {
       Vector vectors[kBatch] = {};
       each_of_batch<kBatch>(first, count,
@@ -197,30 +209,44 @@ class StreamLane : public Block {
     });
   }
 
+  /// The eight threads that have read a line of every peer's box take a peer each.
+  template <int kBatch>
+  __device__ __forceinline__ void discard_contributions(StreamBoxes boxes, std::uint32_t first, std::uint32_t count) {
+    static_assert(kLine / sizeof(Vector) == kMaxDeviceRanks);
+    __syncwarp();
+    const int peer = static_cast<int>(first % kMaxDeviceRanks);
+    if (peer == link.rank() || peer >= link.ranks()) return;
+    auto* box = reinterpret_cast<Vector*>(link.box(boxes, peer, link.rank()));
+    each_of_batch<kBatch>(first - peer, count, [&](int /*i*/, std::uint32_t index) { discard_line(box + index); });
+  }
+
   template <int kWidth>
   __device__ __forceinline__ void reduce_up_to(StreamBoxes boxes, const Vector* own, Vector* target,
                                                std::uint32_t count, const StreamBoxes* onward, int only) {
     constexpr int kBatch = kInFlight / kWidth;
     const ReduceArguments arguments = reduce_arguments();
-    each_index(count, kBatch * kMovers, [&](std::uint32_t first) {
+    // Whole warps, which synchronise before they discard.
+    each_index((count + kWarp - 1) / kWarp * kWarp, kBatch * kMovers, [&](std::uint32_t first) {
+      // With a branch between two loads, the compiler waits for the first. So indices past the end repeat the last.
       std::uint64_t low[kBatch][kWidth] = {};
       std::uint64_t high[kBatch][kWidth] = {};
-      each_of_batch<kBatch>(first, count, [&](int i, std::uint32_t index) {
 #pragma unroll
-        for (int rank = 0; rank < kWidth; ++rank) {
-          Vector vector{};
-          if (rank == link.rank()) vector = UserMemory::load(own + index);
-          if (rank != link.rank() && rank < link.ranks()) {
-            vector = SlotMemory::load(reinterpret_cast<const Vector*>(link.box(boxes, rank, link.rank())) + index);
-          }
+      for (int rank = 0; rank < kWidth; ++rank) {
+        const bool is_own = rank == link.rank();
+        const auto* source = is_own ? own : reinterpret_cast<const Vector*>(link.box(boxes, rank, link.rank()));
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          const Vector vector = load_if(rank < link.ranks(), source + lesser(first + i * kMovers, count - 1), is_own);
           low[i][rank] = vector.x;
           high[i][rank] = vector.y;
         }
-      });
-      Vector results[kBatch] = {};
-      each_of_batch<kBatch>(first, count, [&](int i, std::uint32_t /*index*/) {
+      }
+      Vector results[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
         results[i] = {Reducer::reduce(low[i], arguments), Reducer::reduce(high[i], arguments)};
-      });
+      }
+      if (link.task->plan.discards) discard_contributions<kBatch>(boxes, first, count);
       deliver(results, first, count, target, onward, kNobody, only);
     });
   }

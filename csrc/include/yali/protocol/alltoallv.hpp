@@ -1,50 +1,75 @@
 // The schedule of an alltoallv, in which a rank knows only its own counts.
 //
-// Chunks are dealt to the lanes in turn, so their places do not depend on any length. Beside its first
-// chunk a lane tells each peer the rank's longest part, from which all work out the same number of
-// steps, and the bytes meant for that peer, which the peer checks.
+// The head of every part, whose length is fixed, goes by Flash. Beside it a lane tells each peer the bytes
+// meant for that peer, which the peer checks, and the rank's longest part. If any part is longer than a
+// head, all ranks then work out the same split of the tails, which go by Stream.
 #pragma once
 
-#include "yali/protocol/lane.hpp"
+#include "yali/protocol/exchanges.hpp"
+#include "yali/protocol/failure.hpp"
 
 namespace yali::detail {
 
-template <class Lane, class Send, class Receive>
-YALI_SHARED void stream_unevenly(Lane& lane, const Range* parts, Send send, Receive receive) {
+/// Sets `longest` to the longest part of any rank. False if the call has failed.
+template <class Lane>
+YALI_SHARED bool hear_lengths(Lane& lane, const Range* parts, std::size_t& longest) {
+  using Memory = typename Lane::Memory;
+  const Link& link = lane.link;
+  double* theirs = lane.factors();  // an alltoallv has no other use for them
+  hear(lane);
+  lane.each_peer([&](int peer) {
+    const Control& control = link.control(peer, link.rank());
+    lane.wait([&]() -> std::uint64_t {
+      const Packet lengths[] = {Memory::load(control.lengths[0]), Memory::load(control.lengths[1])};
+      if (!link.is_current(lengths[0]) || !link.is_current(lengths[1])) return rank_bit(peer);
+      theirs[peer] = static_cast<double>(unpack(lengths[1]));
+      if (unpack(lengths[0]) == parts[peer].bytes) return 0;
+      // The notice ends this wait too, failing the lane.
+      const Notice notice{Cause::kCounts, static_cast<std::uint8_t>(link.rank()), static_cast<std::uint8_t>(peer)};
+      announce<Memory>(link, notice, 0, Greeting{{parts[peer].bytes, 0}}, Greeting{{unpack(lengths[0]), 0}});
+      return rank_bit(peer);
+    });
+  });
+  if (!lane.sync()) return false;
+  longest = link.task->bytes;
+  YALI_ROLLED
+  for (int turn = 1; turn < link.ranks(); ++turn) {
+    const auto bytes = static_cast<std::size_t>(theirs[link.peer(turn)]);
+    longest = bytes > longest ? bytes : longest;
+  }
+  return true;
+}
+
+template <class Lane>
+YALI_SHARED void deal_unevenly(Lane& lane, const Range* parts) {
   using Memory = typename Lane::Memory;
   const Link& link = lane.link;
   const Plan& plan = link.task->plan;
-  double* longest = lane.factors();  // an alltoallv has no other use for them
   lane.each_peer([&](int peer) {
     Control& control = link.control(link.rank(), peer);
     Memory::store(control.lengths[0], link.pack(parts[link.ranks() + peer].bytes));
     Memory::store(control.lengths[1], link.pack(link.task->bytes));
   });
+  const Piece head{std::size_t{link.lane} * plan.chunk_bytes, plan.chunk_bytes};
+  send_parts(lane, parts, link.flash_boxes(0), head);
+  lane.wake_peers();
+  std::size_t longest = 0;
+  if (!hear_lengths(lane, parts, longest)) return;
+  receive_parts(lane, parts, link.flash_boxes(0), head);
 
-  const auto count_chunks = [&] {
-    // The peers' first signals have arrived, and so has what they wrote before.
-    lane.each_peer([&](int peer) {
-      const Control& control = link.control(peer, link.rank());
-      longest[peer] = static_cast<double>(unpack(Memory::load(control.lengths[1])));
-      const std::uint64_t sent = unpack(Memory::load(control.lengths[0]));
-      if (sent == parts[peer].bytes) return;
-      const Notice notice{Cause::kCounts, static_cast<std::uint8_t>(link.rank()), static_cast<std::uint8_t>(peer)};
-      announce<Memory>(link, notice, 0, Greeting{{parts[peer].bytes, 0}}, Greeting{{sent, 0}});
-      lane.wait([&] { return rank_bit(peer); });  // which that notice ends, failing the lane
-    });
-    if (!lane.sync()) return 0U;
-    std::size_t most = link.task->bytes;
-    for (int turn = 1; turn < link.ranks(); ++turn) {
-      const auto theirs = static_cast<std::size_t>(longest[link.peer(turn)]);
-      most = theirs > most ? theirs : most;
-    }
-    const std::size_t per_step = std::size_t{plan.lanes} * plan.chunk_bytes;
-    return most == 0 ? 1U : static_cast<std::uint32_t>((most + per_step - 1) / per_step);
-  };
-  const auto chunk = [&](std::uint32_t index) {
-    return Piece{(std::size_t{index} * plan.lanes + link.lane) * plan.chunk_bytes, plan.chunk_bytes};
-  };
-  Stream::one_hop(lane, send, receive, chunk, count_chunks);
+  const std::size_t heads = std::size_t{plan.lanes} * plan.chunk_bytes;
+  if (longest <= heads || !lane.sync()) return;
+  const std::size_t per_lane = divide_up(longest - heads, plan.lanes);
+  const auto chunks = static_cast<std::uint32_t>(divide_up(per_lane, plan.tail_slice_bytes));
+  const auto chunk_bytes = static_cast<std::uint32_t>(round_up(divide_up(per_lane, chunks), kLine));
+  lane.stream(chunk_bytes, [&](auto& streaming) {
+    Stream::one_hop(
+        streaming, [&](auto boxes, Piece chunk) { send_parts(streaming, parts, boxes, chunk); },
+        [&](auto boxes, Piece chunk) { receive_parts(streaming, parts, boxes, chunk); }, chunks,
+        [&](std::uint32_t index) {
+          return Piece{heads + (std::size_t{link.lane} * chunks + index) * chunk_bytes, chunk_bytes};
+        });
+  });
 }
 
 }  // namespace yali::detail

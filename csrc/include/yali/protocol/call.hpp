@@ -23,6 +23,8 @@ enum class Collective : std::uint8_t {
   kAlltoallv,  // the only one in which a rank does not know every count
 };
 
+inline constexpr int kCollectives = static_cast<int>(Collective::kAlltoallv) + 1;
+
 YALI_SHARED constexpr bool reduces(Collective collective) { return collective <= Collective::kReduceScatter; }
 
 /// Each peer gets other data.

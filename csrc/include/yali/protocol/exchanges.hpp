@@ -1,8 +1,8 @@
 // The collectives that only move data.
 #pragma once
 
-#include "yali/protocol/alltoallv.hpp"
 #include "yali/protocol/lane.hpp"
+#include "yali/protocol/stream.hpp"
 
 namespace yali::detail {
 
@@ -41,52 +41,48 @@ YALI_SHARED void relay_broadcast(Lane& lane) {
   std::byte* data = link.seat->buffers.recv;
   const int root = link.task->fingerprint.root;
   const bool is_root = link.rank() == root;
-  const auto relayed_by = [&](int rank, Piece chunk) {
-    return rank == root ? Piece{0, 0} : slice(link, chunk, rank > root ? rank - 1 : rank);
-  };
   Schedule::two_hops(
       lane,
       [&](auto boxes, Piece chunk) {
-        if (is_root) lane.scatter(boxes, data, [&](int peer) { return relayed_by(peer, chunk); });
+        if (is_root) lane.scatter(boxes, data, [&](int peer) { return slice(link, chunk, peer); });
       },
       [&](auto boxes, auto onward, Piece chunk) {
-        const Piece mine = relayed_by(link.rank(), chunk);
+        const Piece mine = slice(link, chunk, link.rank());
         if (!is_root) lane.forward(boxes, root, data + mine.offset, mine.bytes, onward);
       },
       [&](auto boxes, Piece chunk) {
         if (!is_root)
           lane.gather(
-              boxes, data, [&](int peer) { return relayed_by(peer, chunk); }, Sent::kShared);
+              boxes, data, [&](int peer) { return slice(link, chunk, peer); }, Sent::kShared);
       });
 }
 
-/// Gather, scatter and alltoall: a part of `send` for each rank, and a part of `recv` from each.
-template <class Schedule, class Lane>
-YALI_SHARED void deal_parts(Lane& lane, const Range* parts) {
+// In a gather, scatter or alltoall there is a part of `send` for each rank, and a part of `recv` from each.
+
+template <class Lane, class Boxes>
+YALI_SHARED void send_parts(Lane& lane, const Range* parts, Boxes boxes, Piece chunk) {
+  const Link& link = lane.link;
+  lane.scatter(boxes, link.seat->buffers.send,
+               [&](int peer) { return parts[link.ranks() + peer].cut(chunk.offset, chunk.bytes); });
+}
+
+template <class Lane, class Boxes>
+YALI_SHARED void receive_parts(Lane& lane, const Range* parts, Boxes boxes, Piece chunk) {
   const Link& link = lane.link;
   const Buffers& buffers = link.seat->buffers;
-  const auto from = [&](int rank, Piece chunk) { return parts[rank].cut(chunk.offset, chunk.bytes); };
-  const auto to = [&](int rank, Piece chunk) { return from(link.ranks() + rank, chunk); };
-  const auto send = [&](auto boxes, Piece chunk) {
-    lane.scatter(boxes, buffers.send, [&](int peer) { return to(peer, chunk); });
-  };
-  const auto receive = [&](auto boxes, Piece chunk) {
-    const Piece mine = to(link.rank(), chunk);
-    std::byte* kept = buffers.recv + from(link.rank(), chunk).offset;
-    if (mine.bytes != 0 && kept != buffers.send + mine.offset) lane.copy(kept, buffers.send + mine.offset, mine.bytes);
-    lane.gather(
-        boxes, buffers.recv, [&](int peer) { return from(peer, chunk); }, Sent::kScattered);
-  };
-  if constexpr (std::is_same_v<Schedule, Stream>) {
-    if (link.task->fingerprint.collective == Collective::kAlltoallv) return stream_unevenly(lane, parts, send, receive);
-  }
-  Schedule::one_hop(lane, send, receive);
+  const auto from = [&](int rank) { return parts[rank].cut(chunk.offset, chunk.bytes); };
+  const Piece mine = from(link.ranks() + link.rank());
+  std::byte* kept = buffers.recv + from(link.rank()).offset;
+  if (mine.bytes != 0 && kept != buffers.send + mine.offset) lane.copy(kept, buffers.send + mine.offset, mine.bytes);
+  lane.gather(boxes, buffers.recv, from, Sent::kScattered);
 }
 
 template <class Schedule, class Lane>
 YALI_SHARED void exchange(Lane& lane, const Range* parts) {
   if (is_personal(lane.link.task->fingerprint.collective)) {
-    deal_parts<Schedule>(lane, parts);
+    Schedule::one_hop(
+        lane, [&](auto boxes, Piece chunk) { send_parts(lane, parts, boxes, chunk); },
+        [&](auto boxes, Piece chunk) { receive_parts(lane, parts, boxes, chunk); });
   } else if (lane.link.task->plan.two_hops) {
     relay_broadcast<Schedule>(lane);
   } else {

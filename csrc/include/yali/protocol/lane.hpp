@@ -15,6 +15,7 @@
 //                                    it goes to that peer alone and not to `to`.
 //   forward(boxes, sender, to, bytes, onward)
 //                                    copies what `sender` scattered to `to`, and shares it with the rest
+//   stream(slice_bytes, f)           runs f(a lane with Stream's primitives, for slices of that length)
 //   wait(pending)                    polls until pending() returns no rank bits, or the call has failed
 //   sync()                           joins the lane's threads; false if a wait of any of them failed
 //   once(f), from_one(f)             runs f on one thread; from_one hands its result to all
@@ -36,9 +37,11 @@ enum class Sent { kScattered, kShared, kReduced };
 
 inline constexpr int kNobody = -1;
 
-YALI_SHARED Piece slice(const Link& link, Piece chunk, int index) {
-  const std::uint32_t length = link.task->plan.slice_bytes;
-  return chunk.cut(index * length, length);
+/// What `rank` relays of a chunk in two hops.
+YALI_SHARED Piece slice(const Link& link, Piece chunk, int rank) {
+  const Plan& plan = link.task->plan;
+  const int resting = plan.root_rests ? link.task->fingerprint.root : link.ranks();
+  return chunk.cut((rank > resting ? rank - 1 : rank) * plan.slice_bytes, rank == resting ? 0 : plan.slice_bytes);
 }
 
 }  // namespace yali::detail

@@ -52,14 +52,32 @@ YALI_SHARED To bits_as(const From& from) {
   return to;
 }
 
-struct Link {
+/// Marks words as written for one call.
+struct Flag {
+  std::uint32_t flag = 0;  // 1 to kFlagPeriod: the lane's sequence number, and never what wiped memory holds
+
+  [[nodiscard]] YALI_SHARED std::uint64_t flagged(std::uint32_t value) const {
+    return std::uint64_t{flag} << 32 | value;
+  }
+
+  [[nodiscard]] YALI_SHARED bool is_current(std::uint64_t word) const { return word >> 32 == flag; }
+
+  [[nodiscard]] YALI_SHARED bool is_current(const Packet& packet) const {
+    return is_current(packet.low) && is_current(packet.high);
+  }
+
+  [[nodiscard]] YALI_SHARED Packet pack(std::uint64_t data) const {
+    return {flagged(static_cast<std::uint32_t>(data)), flagged(static_cast<std::uint32_t>(data >> 32))};
+  }
+};
+
+struct Link : Flag {
   const Task* task;
   const Seat* seat;
   /// Every rank's workspace as this process addresses it, listed twice over, so that visiting the
   /// peers in turn needs no wrap-around.
   std::byte* const* workspaces;
   std::uint32_t lane;
-  std::uint32_t flag = 0;  // 1 to kFlagPeriod: the lane's sequence number, and never what wiped memory holds
 
   [[nodiscard]] YALI_SHARED int rank() const { return seat->rank; }
   [[nodiscard]] YALI_SHARED int ranks() const { return static_cast<int>(task->layout.ranks); }
@@ -117,20 +135,6 @@ struct Link {
     const std::uint32_t row = index / kPacketsPerRow * task->layout.ranks + sender;
     const std::uint32_t position = row * kPacketsPerRow + index % kPacketsPerRow;
     return reinterpret_cast<Packet*>(workspaces[receiver] + (boxes.offset + position * std::uint32_t{sizeof(Packet)}));
-  }
-
-  [[nodiscard]] YALI_SHARED std::uint64_t flagged(std::uint32_t value) const {
-    return std::uint64_t{flag} << 32 | value;
-  }
-
-  [[nodiscard]] YALI_SHARED bool is_current(std::uint64_t word) const { return word >> 32 == flag; }
-
-  [[nodiscard]] YALI_SHARED bool is_current(const Packet& packet) const {
-    return is_current(packet.low) && is_current(packet.high);
-  }
-
-  [[nodiscard]] YALI_SHARED Packet pack(std::uint64_t data) const {
-    return {flagged(static_cast<std::uint32_t>(data)), flagged(static_cast<std::uint32_t>(data >> 32))};
   }
 };
 

@@ -14,29 +14,40 @@ enum class Wire : std::uint8_t { kFlash, kStream };
 
 struct Plan {
   Wire wire;
-  bool two_hops;  // each rank relays one slice of every chunk
+  bool two_hops;    // each rank relays one slice of every chunk...
+  bool root_rests;  // ...but for the root, which has the whole message to send or to receive
+  bool discards;
   std::uint32_t lanes;
   std::uint32_t chunks;  // per lane
   std::uint32_t chunk_bytes;
-  std::uint32_t slice_bytes;  // what one box holds of a chunk
+  std::uint32_t slice_bytes;           // what one box holds of a chunk
+  std::uint32_t tail_slice_bytes = 0;  // see alltoallv.hpp
 };
 
-/// How many slices a chunk has. A broadcast's root relays none, so it sends the message only once.
+inline bool root_rests(const Call& call, const Layout& layout) {
+  const Collective collective = call.fingerprint.collective;
+  return collective == Collective::kBroadcast || (collective == Collective::kReduce && layout.ranks > 2);
+}
+
+/// How many slices a chunk has.
 inline std::uint32_t slices(const Call& call, const Layout& layout, bool two_hops) {
-  if (!two_hops) return 1;
-  return call.fingerprint.collective == Collective::kBroadcast ? layout.ranks - 1 : layout.ranks;
+  return two_hops ? layout.ranks - (root_rests(call, layout) ? 1 : 0) : 1;
 }
 
 /// Splits the call evenly over at most `lanes` lanes.
-inline Plan split(const Call& call, const Layout& layout, Wire wire, bool two_hops, std::size_t lanes) {
+inline Plan split(const Call& call, const Layout& layout, Wire wire, bool two_hops, std::size_t lanes, Slices limits) {
   const std::size_t bytes = std::max<std::size_t>(call.bytes(), 1);
   const std::size_t owners = slices(call, layout, two_hops);
-  const std::size_t box = wire == Wire::kFlash ? layout.flash_box : layout.stream_box;
   const std::size_t per_owner = divide_up(bytes, lanes * owners);
+  const std::size_t box = wire == Wire::kFlash ? layout.flash_box
+                                               : std::clamp<std::size_t>(round_up(per_owner / kWantedChunks, kLine),
+                                                                         limits.shortest, limits.longest);
   const std::size_t chunks = divide_up(per_owner, box);
   const std::size_t slice = round_up(divide_up(per_owner, chunks), kLine);
   return {.wire = wire,
           .two_hops = two_hops,
+          .root_rests = root_rests(call, layout),
+          .discards = limits.discards,
           .lanes = static_cast<std::uint32_t>(divide_up(bytes, chunks * owners * slice)),
           .chunks = static_cast<std::uint32_t>(chunks),
           .chunk_bytes = static_cast<std::uint32_t>(owners * slice),
@@ -48,19 +59,28 @@ inline Plan choose_plan(const Call& call, const Layout& layout, const Tuning& tu
   const Collective collective = call.fingerprint.collective;
   const bool can_relay = collective == Collective::kAllreduce || collective == Collective::kReduce ||
                          (collective == Collective::kBroadcast && layout.ranks > 1);
+  const Slices limits = tuning.slices[static_cast<int>(collective)];
   const auto flash_capacity = [&](bool two_hops) {
     return std::size_t{layout.lanes} * layout.flash_box * slices(call, layout, two_hops);
   };
   const auto spread = [&](Wire wire, bool two_hops) {
     const std::size_t per_lane = wire == Wire::kFlash ? std::min(kFlashLaneBytes, layout.flash_box) : kStreamLaneBytes;
-    return split(call, layout, wire, two_hops, std::clamp<std::size_t>(divide_up(bytes, per_lane), 1, layout.lanes));
+    return split(call, layout, wire, two_hops, std::clamp<std::size_t>(divide_up(bytes, per_lane), 1, layout.lanes),
+                 limits);
   };
 
   if (collective == Collective::kAlltoallv) {
     // No rank knows the longest part, so nothing that they share may depend on it; see alltoallv.hpp.
-    const std::size_t chunks = divide_up(bytes, std::size_t{layout.lanes} * layout.stream_box);
-    return {Wire::kStream,    false, layout.lanes, static_cast<std::uint32_t>(chunks), layout.stream_box,
-            layout.stream_box};
+    const std::uint32_t head = tuning.uneven_head;
+    return {.wire = Wire::kFlash,
+            .two_hops = false,
+            .root_rests = false,
+            .discards = limits.discards,
+            .lanes = layout.lanes,
+            .chunks = 1,
+            .chunk_bytes = head,
+            .slice_bytes = head,
+            .tail_slice_bytes = std::min(limits.longest, 2 * limits.shortest)};
   }
   if (call.algorithm != Algorithm::kAuto) {
     const bool two_hops =
@@ -73,7 +93,9 @@ inline Plan choose_plan(const Call& call, const Layout& layout, const Tuning& tu
 
   const bool relays =
       can_relay && (collective != Collective::kBroadcast || (tuning.relays_broadcast && layout.ranks > 2));
-  if (bytes <= std::min(flash_capacity(false), tuning.flash_one_hop)) return spread(Wire::kFlash, false);
+  const bool rooted = collective == Collective::kBroadcast || collective == Collective::kReduce;
+  if (bytes <= std::min(flash_capacity(false), rooted ? tuning.flash_one_hop_rooted : tuning.flash_one_hop))
+    return spread(Wire::kFlash, false);
   if (bytes <= std::min(flash_capacity(relays), tuning.flash_two_hops)) return spread(Wire::kFlash, relays);
   return spread(Wire::kStream, relays && bytes > tuning.stream_one_hop);
 }

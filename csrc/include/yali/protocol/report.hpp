@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <bit>
+#include <chrono>
 #include <string>
 
 #include "yali/error.hpp"
@@ -54,19 +55,25 @@ inline std::string name_ranks(std::uint64_t ranks) {
   return text;
 }
 
+using Timeout = std::chrono::nanoseconds;
+
+inline std::string quote_timeout(Timeout timeout) {
+  return join(" (its timeout is ", std::chrono::duration<double>(timeout).count(), " s)");
+}
+
 [[noreturn]] inline void raise(const Report& report, int rank) {
   const std::string call = describe(report.mine);
   const int witness = report.notice.witness;
   const std::string failed = join(call, " failed on rank ", rank, ": ");
   switch (report.notice.cause) {
-    case Cause::kTimeout:
-      if (witness == rank) {
-        throw TimeoutError(join(failed, "timed out after ", static_cast<double>(report.timeout_ns) / 1e9,
-                                " s waiting for ", name_ranks(report.missing)));
-      }
+    case Cause::kTimeout: {
+      const std::string waiting = report.missing == 0 ? ""
+                                                      : join(" waiting for ", name_ranks(report.missing),
+                                                             quote_timeout(Timeout(report.timeout_ns)));
+      if (witness == rank) throw TimeoutError(join(failed, "timed out", waiting));
       throw TimeoutError(join(failed, "rank ", witness, " timed out",
-                              report.missing != 0 ? ", and this rank was waiting for " + name_ranks(report.missing)
-                                                  : " before this rank made the call"));
+                              waiting.empty() ? " before this rank made the call" : ", and this rank was" + waiting));
+    }
     case Cause::kMismatch: {
       const std::string seen = describe(report.mismatch[0]);
       const std::string other = describe(report.mismatch[1]);

@@ -25,16 +25,12 @@ class Stream {
   template <class Lane, class Send, class Receive>
   static YALI_SHARED void one_hop(Lane& lane, Send send, Receive receive) {
     const Link& link = lane.link;
-    one_hop(
-        lane, send, receive, [&](std::uint32_t index) { return link.chunk(index); },
-        [&] { return link.task->plan.chunks; });
+    one_hop(lane, send, receive, link.task->plan.chunks, [&](std::uint32_t index) { return link.chunk(index); });
   }
 
-  /// count_chunks() is called once every peer has been heard.
-  template <class Lane, class Send, class Receive, class Chunk, class CountChunks>
-  static YALI_SHARED void one_hop(Lane& lane, Send send, Receive receive, Chunk chunk, CountChunks count_chunks) {
+  template <class Lane, class Send, class Receive, class Chunk>
+  static YALI_SHARED void one_hop(Lane& lane, Send send, Receive receive, std::uint32_t chunks, Chunk chunk) {
     const Link& link = lane.link;
-    std::uint32_t chunks = 1;
     for (std::uint32_t step = 0; step <= chunks; ++step) {
       if (step < chunks) {
         send(only_slot(link, step), chunk(step));
@@ -42,7 +38,6 @@ class Stream {
       }
       if (step >= 1) receive(only_slot(link, step - 1), chunk(step - 1));
       if (step < chunks && !wait(lane, step)) return;
-      if (step == 0) chunks = count_chunks();
     }
   }
 

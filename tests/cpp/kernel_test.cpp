@@ -1,10 +1,9 @@
 // The kernels, with all ranks in one launch on one GPU. In that form compute-sanitizer and profilers can run them.
-// This file is compiled with --use_fast_math, which must change nothing.
 #include <gtest/gtest.h>
 
-#include <yali/cuda/launch.cuh>
 #include <yali/memory/device_memory.hpp>
 
+#include "kernels.hpp"
 #include "script.hpp"
 
 namespace yali::test {
@@ -16,7 +15,7 @@ enum class Placement { kSharedGpu, kAsForLinks, kOverPcie };
 
 class Team {
  public:
-  Team(std::uint32_t ranks, Placement placement) : loaded_(load_kernels()), mailbox_(allocate_mapped<Mailbox>()) {
+  Team(std::uint32_t ranks, Placement placement) : loaded_(load()), mailbox_(allocate_mapped<Mailbox>()) {
     // Few lanes, so that a call of a few chunks per lane stays small.
     layout = device_setting(ranks, {16, 9 * ranks, ranks, placement == Placement::kSharedGpu}).layout;
     for (std::uint32_t rank = 0; rank < ranks; ++rank) {
@@ -44,7 +43,7 @@ class Team {
       launch_.seats[rank] = {rank, step.ranks[rank].buffers(reinterpret_cast<float*>(copy)), mailbox_.get()};
       launch_.seats[rank].buffers.factor = factor;
     }
-    for (std::uint32_t time = 0; time < times; ++time) launch_kernel(launch_, layout.ranks, loaded_, nullptr);
+    for (std::uint32_t time = 0; time < times; ++time) launch(launch_, layout.ranks, loaded_);
     for (std::size_t rank = 0; rank < step.ranks.size(); ++rank) {
       std::vector<float>& memory = step.ranks[rank].memory;
       check(cudaMemcpy(memory.data(), copies[rank].get(), std::span(memory).size_bytes(), cudaMemcpyDefault), "copy");

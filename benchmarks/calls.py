@@ -1,0 +1,152 @@
+"""The calls that the benchmark times, each with its buffers and the result that it must give."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+ROOT = 0
+PERIOD = 4099
+
+
+class Data:
+    """A rank's buffers for one size. The values are small integers, whose sum is exact in every type and order.
+
+    As in nccl-tests, the size is that of the larger buffer, which holds a part for each rank where there are parts.
+    """
+
+    def __init__(self, count: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        self.input = torch.empty(count, dtype=dtype, device=device)
+        self.part = count // self.ranks
+        generator = torch.Generator().manual_seed(0)
+        self._patterns = torch.randint(-4, 5, (self.ranks, PERIOD), generator=generator).to(self.input)
+
+    def of(self, rank: int | None, count: int | None = None, part: int = 0) -> Tensor:
+        """Rank's input, or without a rank the sum of all inputs: whole, or `count` elements from the given part on."""
+        pattern = self._patterns.sum(0) if rank is None else self._patterns[rank]
+        count = len(self.input) if count is None else count
+        return pattern.roll(-(part * self.part % PERIOD)).repeat(count // PERIOD + 1)[:count]
+
+    def from_each(self, part: int) -> Tensor:
+        return torch.cat([self.of(rank, self.part, part) for rank in range(self.ranks)])
+
+    def refill(self) -> None:
+        self.input.copy_(self.of(self.rank))
+
+    def parts(self, tensor: Tensor) -> list[Tensor]:
+        return list(tensor.view(self.ranks, self.part))
+
+
+@dataclass
+class Call:
+    run: Callable[[Any], object]  # takes the group
+    result: Tensor | None  # None on a rank that gets nothing
+    expected: Callable[[], Tensor]
+
+
+def all_reduce(data: Data) -> Call:
+    return Call(lambda group: dist.all_reduce(data.input, group=group), data.input, lambda: data.of(None))
+
+
+def reduce(data: Data) -> Call:
+    result = data.input if data.rank == ROOT else None
+    return Call(lambda group: dist.reduce(data.input, ROOT, group=group), result, lambda: data.of(None))
+
+
+def broadcast(data: Data) -> Call:
+    return Call(lambda group: dist.broadcast(data.input, ROOT, group), data.input, lambda: data.of(ROOT))
+
+
+def all_gather(data: Data) -> Call:
+    mine, output = data.input[: data.part], data.input.new_empty(data.part * data.ranks)
+    return Call(lambda group: dist.all_gather_into_tensor(output, mine, group), output, lambda: data.from_each(0))
+
+
+def reduce_scatter(data: Data) -> Call:
+    whole, output = data.input[: data.part * data.ranks], data.input.new_empty(data.part)
+    return Call(
+        lambda group: dist.reduce_scatter_tensor(output, whole, group=group),
+        output,
+        lambda: data.of(None, data.part, data.rank),
+    )
+
+
+def gather(data: Data) -> Call:
+    mine = data.input[: data.part]
+    output = data.input.new_empty(data.part * data.ranks) if data.rank == ROOT else None
+    outputs = None if output is None else data.parts(output)
+    return Call(lambda group: dist.gather(mine, outputs, ROOT, group), output, lambda: data.from_each(0))
+
+
+def scatter(data: Data) -> Call:
+    output = data.input.new_empty(data.part)
+    inputs = data.parts(data.input[: data.part * data.ranks]) if data.rank == ROOT else None
+    return Call(
+        lambda group: dist.scatter(output, inputs, ROOT, group), output, lambda: data.of(ROOT, data.part, data.rank)
+    )
+
+
+def all_to_all(data: Data, splits: list[int] | None = None) -> Call:
+    whole = data.input[: data.part * data.ranks]
+    output = torch.empty_like(whole)
+    return Call(
+        lambda group: dist.all_to_all_single(output, whole, splits, splits, group),
+        output,
+        lambda: data.from_each(data.rank),
+    )
+
+
+def all_to_all_splits(data: Data) -> Call:
+    return all_to_all(data, [data.part] * data.ranks)
+
+
+def _next_kernel(data: Data) -> Callable[[], object]:
+    """Messages run on a side stream. If a capture has nothing on the main one, each depends on all before it."""
+    counter = data.input.new_zeros(1)
+    return lambda: counter.is_cuda and torch.cuda.is_current_stream_capturing() and counter.neg_()
+
+
+def send(data: Data) -> Call:
+    """Each even rank sends to the next one."""
+
+    go_on = _next_kernel(data)
+
+    def run(group: Any) -> None:
+        if data.rank % 2 == 1:
+            dist.recv(data.input, data.rank - 1, group)
+        elif data.rank + 1 < data.ranks:
+            dist.send(data.input, data.rank + 1, group)
+        go_on()
+
+    return Call(run, data.input, lambda: data.of(data.rank - data.rank % 2))
+
+
+def ring(data: Data) -> Call:
+    """Each rank sends to the next one and receives from the one before, in one batch."""
+    output = torch.empty_like(data.input)
+    go_on = _next_kernel(data)
+    before, after = (data.rank - 1) % data.ranks, (data.rank + 1) % data.ranks
+
+    def run(group: Any) -> None:
+        batch = [dist.P2POp(dist.isend, data.input, after, group), dist.P2POp(dist.irecv, output, before, group)]
+        for work in dist.batch_isend_irecv(batch):
+            work.wait()
+        go_on()
+
+    return Call(run, output, lambda: data.of(before))
+
+
+_WHOLE = (all_reduce, reduce, broadcast, send, ring)
+_IN_PARTS = (all_gather, reduce_scatter, gather, scatter, all_to_all, all_to_all_splits)
+CALLS: dict[str, Callable[[Data], Call]] = {call.__name__: call for call in (*_WHOLE, *_IN_PARTS)}
+
+
+def bus_factor(name: str, ranks: int) -> float:
+    """nccl-tests' bus bandwidth over its algorithm bandwidth."""
+    if name == "all_reduce":
+        return 2 * (ranks - 1) / ranks
+    return (ranks - 1) / ranks if CALLS[name] in _IN_PARTS else 1
