@@ -149,6 +149,7 @@ def _wrong_splits(rank, size, device, count):
     with pytest.raises(dist.DistBackendError, match=f"rank 0 sends {4 * count} bytes to rank 1, which expects"):
         tensor = torch.ones(sum(sends), device=device)
         dist.all_to_all_single(tensor.new_empty(2 * count + 2 * rank), tensor, [count + rank] * 2, sends)
+        dist.all_reduce(tensor[:1])  # rank 0 may have had all it needed, and then learns of it here
         settle(device)
 
 

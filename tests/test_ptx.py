@@ -37,7 +37,7 @@ def test_every_signal_has_system_scope(ptx):
 
 def test_flash_sends_and_polls_whole_flagged_words(ptx):
     bodies = kernels(ptx, "FlashLane") + kernels(ptx, "uneven") + kernels(ptx, "message")
-    assert len(bodies) == 7
+    assert len(bodies) == 10
     assert all("st.relaxed.sys.global.v2.u64" in body and "ld.relaxed.sys.global.v2.u64" in body for body in bodies)
 
 

@@ -1,7 +1,7 @@
 // The kernels. Block x of a launch is lane x, and row y is the launch's y-th rank.
 #pragma once
 
-#include <array>
+#include <set>
 
 #include "yali/buffer.hpp"
 #include "yali/cuda/flash_lane.cuh"
@@ -53,10 +53,10 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
   run_lane<Lane>(launch, [&](Lane& lane) { exchange<typename Lane::Schedule>(lane, launch.parts); });
 }
 
-template <class Lane>
+template <class Lane, bool kOnlyAllreduce = false>
 __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
     reduce_kernel(const __grid_constant__ Launch launch) {
-  run_lane<Lane>(launch, [&](Lane& lane) { reduction<typename Lane::Schedule>(lane, launch.parts); });
+  run_lane<Lane>(launch, [&](Lane& lane) { reduction<typename Lane::Schedule, kOnlyAllreduce>(lane, launch.parts); });
 }
 
 /// The lane of an alltoallv, which starts with Flash and may go on with Stream.
@@ -93,36 +93,36 @@ __global__ void pack_kernel(const __grid_constant__ Grid grid, std::size_t width
 
 using Kernel = void (*)(Launch);
 
-struct KernelSet {
-  Kernel exchange;
-  Kernel sum_float16;
-  Kernel sum_bfloat16;
-  Kernel sum_float32;
-  Kernel any_reduction;
-
-  [[nodiscard]] std::array<Kernel, 6> all() const {
-    return {exchange, uneven_kernel<UnevenLane>, sum_float16, sum_bfloat16, sum_float32, any_reduction};
+template <template <class> class Lane, bool kOnlyAllreduce = false>
+Kernel reducing_kernel(const Fingerprint& call) {
+  if (call.op == Op::kSum || call.op == Op::kAvg) {
+    if (call.type == DataType::kFloat16) return reduce_kernel<Lane<SumOf<Float16>>, kOnlyAllreduce>;
+    if (call.type == DataType::kBFloat16) return reduce_kernel<Lane<SumOf<BFloat16>>, kOnlyAllreduce>;
+    if (call.type == DataType::kFloat32) return reduce_kernel<Lane<SumOf<float>>, kOnlyAllreduce>;
   }
-
-  [[nodiscard]] Kernel choose(const Fingerprint& call) const {
-    if (call.collective == Collective::kAlltoallv) return uneven_kernel<UnevenLane>;
-    if (!reduces(call.collective)) return exchange;
-    if (call.op != Op::kSum && call.op != Op::kAvg) return any_reduction;
-    return call.type == DataType::kFloat16    ? sum_float16
-           : call.type == DataType::kBFloat16 ? sum_bfloat16
-           : call.type == DataType::kFloat32  ? sum_float32
-                                              : any_reduction;
-  }
-};
-
-template <template <class> class Lane>
-KernelSet kernel_set() {
-  return {exchange_kernel<Lane<void>>, reduce_kernel<Lane<SumOf<Float16>>>, reduce_kernel<Lane<SumOf<BFloat16>>>,
-          reduce_kernel<Lane<SumOf<float>>>, reduce_kernel<Lane<AnyReduction>>};
+  return reduce_kernel<Lane<AnyReduction>>;
 }
 
-inline KernelSet kernels(Wire wire) {
-  return wire == Wire::kFlash ? kernel_set<FlashLane>() : kernel_set<StreamLane>();
+inline Kernel choose_kernel(const Fingerprint& call, Wire wire) {
+  const bool is_flash = wire == Wire::kFlash;
+  if (call.collective == Collective::kAlltoallv) return uneven_kernel<UnevenLane>;
+  if (!reduces(call.collective)) return is_flash ? exchange_kernel<FlashLane<void>> : exchange_kernel<StreamLane<void>>;
+  if (!is_flash) return reducing_kernel<StreamLane>(call);
+  // In a small allreduce, the branches for the other reductions would cost a tenth of the time.
+  return call.collective == Collective::kAllreduce ? reducing_kernel<FlashLane, true>(call)
+                                                   : reducing_kernel<FlashLane>(call);
+}
+
+inline std::set<Kernel> collective_kernels() {
+  std::set<Kernel> kernels;
+  for (int collective = 0; collective < kCollectives; ++collective) {
+    for (const DataType type : {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32, DataType::kUInt8}) {
+      for (const Wire wire : {Wire::kFlash, Wire::kStream}) {
+        kernels.insert(choose_kernel({.collective = static_cast<Collective>(collective), .type = type}, wire));
+      }
+    }
+  }
+  return kernels;
 }
 
 }  // namespace yali::detail::cuda

@@ -18,13 +18,11 @@ inline LoadedKernels load_kernels() {
   check(cudaFuncGetAttributes(&attributes, pack_kernel<>), kAction);
   check(cudaFuncGetAttributes(&attributes, message_kernel<>), kAction);
   int fewest = std::numeric_limits<int>::max();
-  for (const Wire wire : {Wire::kFlash, Wire::kStream}) {
-    for (const Kernel kernel : kernels(wire).all()) {
-      int blocks = 0;
-      check(cudaFuncGetAttributes(&attributes, kernel), kAction);
-      check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, kBlockThreads, 0), kAction);
-      fewest = std::min(fewest, blocks);
-    }
+  for (const Kernel kernel : collective_kernels()) {
+    int blocks = 0;
+    check(cudaFuncGetAttributes(&attributes, kernel), kAction);
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, kBlockThreads, 0), kAction);
+    fewest = std::min(fewest, blocks);
   }
   return {static_cast<std::uint32_t>(fewest), attributes.ptxVersion >= 90};
 }
@@ -48,7 +46,7 @@ void launch_early(void (*kernel)(Arguments), dim3 grid, unsigned threads, const 
 /// Runs the first `seats` ranks of `launch`.
 inline void launch_kernel(const Launch& launch, unsigned seats, const LoadedKernels& loaded, cudaStream_t stream) {
   const Task& task = launch.task;
-  launch_early(kernels(task.plan.wire).choose(task.fingerprint), dim3(task.plan.lanes, seats), kBlockThreads, launch,
+  launch_early(choose_kernel(task.fingerprint, task.plan.wire), dim3(task.plan.lanes, seats), kBlockThreads, launch,
                loaded, stream);
 }
 

@@ -41,19 +41,22 @@ YALI_SHARED void relay_broadcast(Lane& lane) {
   std::byte* data = link.seat->buffers.recv;
   const int root = link.task->fingerprint.root;
   const bool is_root = link.rank() == root;
+  const auto relayed_by = [&](int rank, Piece chunk) {
+    return rank == root ? Piece{0, 0} : slice(link, chunk, rank > root ? rank - 1 : rank);
+  };
   Schedule::two_hops(
       lane,
       [&](auto boxes, Piece chunk) {
-        if (is_root) lane.scatter(boxes, data, [&](int peer) { return slice(link, chunk, peer); });
+        if (is_root) lane.scatter(boxes, data, [&](int peer) { return relayed_by(peer, chunk); });
       },
       [&](auto boxes, auto onward, Piece chunk) {
-        const Piece mine = slice(link, chunk, link.rank());
+        const Piece mine = relayed_by(link.rank(), chunk);
         if (!is_root) lane.forward(boxes, root, data + mine.offset, mine.bytes, onward);
       },
       [&](auto boxes, Piece chunk) {
         if (!is_root)
           lane.gather(
-              boxes, data, [&](int peer) { return slice(link, chunk, peer); }, Sent::kShared);
+              boxes, data, [&](int peer) { return relayed_by(peer, chunk); }, Sent::kShared);
       });
 }
 

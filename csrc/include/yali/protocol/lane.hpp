@@ -37,11 +37,9 @@ enum class Sent { kScattered, kShared, kReduced };
 
 inline constexpr int kNobody = -1;
 
-/// What `rank` relays of a chunk in two hops.
-YALI_SHARED Piece slice(const Link& link, Piece chunk, int rank) {
-  const Plan& plan = link.task->plan;
-  const int resting = plan.root_rests ? link.task->fingerprint.root : link.ranks();
-  return chunk.cut((rank > resting ? rank - 1 : rank) * plan.slice_bytes, rank == resting ? 0 : plan.slice_bytes);
+YALI_SHARED Piece slice(const Link& link, Piece chunk, int index) {
+  const std::uint32_t length = link.task->plan.slice_bytes;
+  return chunk.cut(index * length, length);
 }
 
 }  // namespace yali::detail

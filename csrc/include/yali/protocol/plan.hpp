@@ -14,8 +14,7 @@ enum class Wire : std::uint8_t { kFlash, kStream };
 
 struct Plan {
   Wire wire;
-  bool two_hops;    // each rank relays one slice of every chunk...
-  bool root_rests;  // ...but for the root, which has the whole message to send or to receive
+  bool two_hops;  // each rank relays one slice of every chunk
   bool discards;
   std::uint32_t lanes;
   std::uint32_t chunks;  // per lane
@@ -24,14 +23,10 @@ struct Plan {
   std::uint32_t tail_slice_bytes = 0;  // see alltoallv.hpp
 };
 
-inline bool root_rests(const Call& call, const Layout& layout) {
-  const Collective collective = call.fingerprint.collective;
-  return collective == Collective::kBroadcast || (collective == Collective::kReduce && layout.ranks > 2);
-}
-
-/// How many slices a chunk has.
+/// How many slices a chunk has. A broadcast's root relays none, so it sends the message only once.
 inline std::uint32_t slices(const Call& call, const Layout& layout, bool two_hops) {
-  return two_hops ? layout.ranks - (root_rests(call, layout) ? 1 : 0) : 1;
+  if (!two_hops) return 1;
+  return call.fingerprint.collective == Collective::kBroadcast ? layout.ranks - 1 : layout.ranks;
 }
 
 /// Splits the call evenly over at most `lanes` lanes.
@@ -46,7 +41,6 @@ inline Plan split(const Call& call, const Layout& layout, Wire wire, bool two_ho
   const std::size_t slice = round_up(divide_up(per_owner, chunks), kLine);
   return {.wire = wire,
           .two_hops = two_hops,
-          .root_rests = root_rests(call, layout),
           .discards = limits.discards,
           .lanes = static_cast<std::uint32_t>(divide_up(bytes, chunks * owners * slice)),
           .chunks = static_cast<std::uint32_t>(chunks),
@@ -74,7 +68,6 @@ inline Plan choose_plan(const Call& call, const Layout& layout, const Tuning& tu
     const std::uint32_t head = tuning.uneven_head;
     return {.wire = Wire::kFlash,
             .two_hops = false,
-            .root_rests = false,
             .discards = limits.discards,
             .lanes = layout.lanes,
             .chunks = 1,

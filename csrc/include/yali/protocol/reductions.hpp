@@ -14,10 +14,9 @@ YALI_SHARED Range contribution(const Link& link, const Range* parts, int rank) {
 
 /// Each rank reduces its own result.
 template <class Schedule, class Lane>
-YALI_SHARED void reduce_in_one_hop(Lane& lane, const Range* parts) {
+YALI_SHARED void reduce_in_one_hop(Lane& lane, const Range* parts, bool for_all) {
   const Link& link = lane.link;
   const Buffers& buffers = link.seat->buffers;
-  const bool for_all = link.task->fingerprint.collective == Collective::kAllreduce;
   const auto piece = [&](int rank, Piece chunk) {
     return contribution(link, parts, rank).cut(chunk.offset, chunk.bytes);
   };
@@ -37,10 +36,9 @@ YALI_SHARED void reduce_in_one_hop(Lane& lane, const Range* parts) {
 
 /// Each rank reduces a slice, and passes it to all or to the root. No rank receives more than two messages' worth.
 template <class Schedule, class Lane>
-YALI_SHARED void reduce_in_two_hops(Lane& lane) {
+YALI_SHARED void reduce_in_two_hops(Lane& lane, bool for_all) {
   const Link& link = lane.link;
   const Buffers& buffers = link.seat->buffers;
-  const bool for_all = link.task->fingerprint.collective == Collective::kAllreduce;
   const int root = link.task->fingerprint.root;
   const bool has_result = for_all || link.rank() == root;
   Schedule::two_hops(
@@ -60,9 +58,11 @@ YALI_SHARED void reduce_in_two_hops(Lane& lane) {
       });
 }
 
-template <class Schedule, class Lane>
+template <class Schedule, bool kOnlyAllreduce = false, class Lane>
 YALI_SHARED void reduction(Lane& lane, const Range* parts) {
-  lane.link.task->plan.two_hops ? reduce_in_two_hops<Schedule>(lane) : reduce_in_one_hop<Schedule>(lane, parts);
+  const Task& task = *lane.link.task;
+  const bool for_all = kOnlyAllreduce || task.fingerprint.collective == Collective::kAllreduce;
+  task.plan.two_hops ? reduce_in_two_hops<Schedule>(lane, for_all) : reduce_in_one_hop<Schedule>(lane, parts, for_all);
 }
 
 }  // namespace yali::detail
