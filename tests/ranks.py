@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 # Forking from a server that has imported torch makes even 64 ranks cheap.
-multiprocessing.set_forkserver_preload(["torch", "numpy", "pytest"])
+multiprocessing.set_forkserver_preload(["torch", "numpy", "pytest", "yali_torch._backend"])
 
 TIMEOUT = 20
 TEST_SECONDS = 240
@@ -39,17 +39,18 @@ def _serve(rank, connection):
 
 
 class Ranks:
-    def __init__(self, start_method="forkserver"):
+    def __init__(self, start_method="forkserver", seconds=TEST_SECONDS):
         """Only ranks started with "spawn" see environment variables that a test has set."""
-        self._context = multiprocessing.get_context(start_method)
+        self.context = multiprocessing.get_context(start_method)
+        self._seconds = seconds
         self._processes = []
         self._connections = []
 
     def run(self, size, body, device="cpu", *arguments, timeout=TIMEOUT):
         """Calls body(rank, size, device, *arguments) on every rank, and returns the results in rank order."""
         for rank in range(len(self._processes), size):
-            ours, theirs = self._context.Pipe()
-            self._processes.append(self._context.Process(target=_serve, args=(rank, theirs)))
+            ours, theirs = self.context.Pipe()
+            self._processes.append(self.context.Process(target=_serve, args=(rank, theirs)))
             self._processes[-1].start()
             theirs.close()
             self._connections.append(ours)
@@ -66,7 +67,7 @@ class Ranks:
         return [result for _, result in outcomes]
 
     def _collect(self, size):
-        deadline = time.monotonic() + TEST_SECONDS
+        deadline = time.monotonic() + self._seconds
         outcomes = []
         for rank, connection in enumerate(self._connections[:size]):
             assert wait([connection], max(0, deadline - time.monotonic())), f"rank {rank} hangs"

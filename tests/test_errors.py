@@ -153,6 +153,7 @@ def _absent_at_creation(rank, size, device):
     if rank == 0:
         with pytest.raises(dist.DistBackendError, match="waiting for ranks 1, 2"):
             new_group(timeout=0.3)
+    meet("failed")
 
 
 def test_creating_a_group_ends_at_the_timeout(ranks):

@@ -87,3 +87,39 @@ for _ in range(20):
     dist.all_reduce(torch.ones(1_000_000, device="{device}"), async_op=True).get_future().then(lambda done: None)
 """)
     assert "yali" not in torchrun(2, script).stderr
+
+
+def test_an_error_that_nothing_raised_is_logged_and_fails_the_program(device, tmp_path):
+    program = f"""
+import sys, time, datetime, torch, torch.distributed as dist
+rank = int(sys.argv[1])
+dist.init_process_group("yali", "file://{tmp_path}/store", datetime.timedelta(seconds=60), 2, rank)
+dist.all_reduce(torch.ones(1, device="{device}"))
+work = dist.all_reduce(torch.ones(1 + rank, device="{device}"), async_op=True)
+while not work.is_completed():
+    time.sleep(0.01)
+if rank == 1:
+    try:
+        work.wait()
+    except dist.DistBackendError:
+        pass
+"""
+    commands = [[sys.executable, "-c", program, str(rank)] for rank in range(2)]
+    careless, careful = (subprocess.Popen(command, stderr=subprocess.PIPE, text=True) for command in commands)
+    assert "rank 1 called all_reduce(2 x float32" in careless.communicate(timeout=120)[1]
+    careful.communicate(timeout=120)
+    assert (careless.returncode, careful.returncode) == (1, 0)
+
+
+def test_torchrun_restarts_a_job_whose_rank_was_killed(tmp_path):
+    script = tmp_path / "unlucky.py"
+    script.write_text("""
+import os, torch, torch.distributed as dist
+dist.init_process_group("yali")
+dist.all_reduce(total := torch.ones(1))
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and dist.get_rank() == 1:
+    os.kill(os.getpid(), 9)
+dist.all_reduce(total)
+os.write(1, f"total {total.item()}\\n".encode())
+""")
+    assert torchrun(2, "--max-restarts=1", script).stdout.splitlines() == ["total 4.0"] * 2

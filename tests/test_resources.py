@@ -1,6 +1,8 @@
 """What a group takes, and gives back."""
 
 import os
+import re
+import shutil
 import time
 from pathlib import Path
 
@@ -11,7 +13,9 @@ from ranks import Ranks, meet, new_group
 
 
 def host_workspaces():
-    return Path("/proc/self/maps").read_text().count("memfd:yali")
+    """Every group also has one page of under 64 KiB."""
+    spans = re.findall(r"^(\w+)-(\w+) .*memfd:yali", Path("/proc/self/maps").read_text(), re.MULTILINE)
+    return sum(int(end, 16) - int(start, 16) >= 2**16 for start, end in spans)
 
 
 def _host_lifetime(rank, size, device):
@@ -69,3 +73,72 @@ def _sleeping(rank, size, device):
 
 def test_a_waiting_cpu_rank_sleeps(ranks):
     assert max(ranks.run(2, _sleeping)) < 0.5
+
+
+def holdings():
+    status = Path("/proc/self/status").read_text()
+    threads, resident = (int(re.search(rf"{name}:\s+(\d+)", status)[1]) for name in ("Threads", "VmRSS"))
+    return threads, len(os.listdir("/proc/self/fd")), Path("/proc/self/maps").read_text().count("memfd:yali"), resident
+
+
+def _many_lifetimes(rank, size, device):
+    def cycle():
+        group = new_group()
+        dist.all_reduce(tensor := torch.ones(100_000, device=device), group=group, async_op=True).wait()
+        dist.send(tensor, 1, group) if rank == 0 else dist.recv(tensor, 0, group)
+        assert tensor.eq(2).all()
+        dist.destroy_process_group(group)
+
+    for _ in range(40):  # until PyTorch's pools and the allocators have settled
+        cycle()
+    *before, resident_before = holdings()
+    for _ in range(200):
+        cycle()
+    *after, resident_after = holdings()
+    assert after == before
+    assert resident_after - resident_before < 4096  # KiB; the store keeps each group's keys
+
+
+def test_making_and_destroying_groups_leaks_nothing(ranks, device):
+    ranks.run(2, _many_lifetimes, device)
+
+
+def _many_groups(rank, size, device):
+    used = shutil.disk_usage("/dev/shm").used
+    tensor = torch.full((16, 4 << 20), rank + 1, dtype=torch.uint8).repeat(1, 4)
+    for row in tensor:
+        dist.all_reduce(row, group=new_group())
+    assert tensor.min() == tensor.max() == 36 and shutil.disk_usage("/dev/shm").used - used < 1 << 20
+
+
+def test_many_groups_take_no_room_in_dev_shm(ranks):
+    ranks.run(8, _many_groups)
+
+
+def _unused_groups(rank, size, device):
+    dist.all_reduce(torch.ones(1, device=device))
+    meet("set up")
+    free, resident = torch.cuda.mem_get_info()[0], holdings()[-1]
+    groups = [new_group() for _ in range(64)]
+    assert torch.cuda.mem_get_info()[0] >= free and holdings()[-1] - resident < len(groups) * 1000
+    meet("measured")
+
+
+@pytest.mark.gpu
+def test_an_unused_group_holds_less_than_a_megabyte(ranks):
+    ranks.run(2, _unused_groups, "cuda")
+
+
+def _crowded(rank, size, device):
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(cores)[:2])
+    try:
+        for index in range(1000):
+            dist.all_reduce(tensor := torch.tensor([index]))
+            assert tensor.item() == size * index
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def test_eight_ranks_make_progress_on_two_cores(ranks):
+    ranks.run(8, _crowded, timeout=5)

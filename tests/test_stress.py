@@ -33,3 +33,19 @@ def _changing_calls(rank, size, device, calls):
 @pytest.mark.parametrize("size", [3, 8])
 def test_many_calls_with_changing_sizes_values_and_delays(ranks, device, size):
     ranks.run(size, _changing_calls, device, 100_000 if device == "cuda" else 4_000)
+
+
+def _wrapping(rank, size, device):
+    """Yali's only counter that wraps does so every 2^16 calls."""
+    nothing = torch.empty(0, device=device)
+    for _ in range(2**16 - 500):
+        dist.all_reduce(nothing)
+    for index in range(1000):
+        if rank == 1 and index % 5 == 0:
+            time.sleep(0.0003)
+        dist.all_reduce(tensor := torch.full((1 + index % 7 * 3000,), index + rank, device=device))
+        assert tensor.eq(2 * index + 1).all()
+
+
+def test_calls_around_the_wrap_of_the_flags_with_a_slow_rank(ranks, device):
+    ranks.run(2, _wrapping, device)

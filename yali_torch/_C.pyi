@@ -6,5 +6,13 @@ version: str
 
 class ProcessGroupYali(Backend):
     def __init__(
-        self, store: Store, rank: int, size: int, timeout: timedelta, ranks_on_machine: int, cuda_refusal: str
+        self,
+        store: Store,
+        rank: int,
+        size: int,
+        timeout: timedelta,
+        ranks_on_machine: int,
+        cuda_refusal: str,
+        parent: ProcessGroupYali | None,
+        ranks_in_parent: list[int],
     ) -> None: ...

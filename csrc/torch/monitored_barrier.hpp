@@ -14,10 +14,10 @@ class MonitoredBarrier {
     comm_.check_usable();
     std::uint64_t missing = comm_.rank() == 0 ? take_attendance(timeout) : report();
     if (missing == 0) return;
-    comm_.abort();
     if (!name_all) missing &= -missing;
     // Programs and PyTorch's tests look for Gloo's phrases.
     const std::string culprits = "R" + yali::detail::name_ranks(missing).substr(1) + " failed to pass monitoredBarrier";
+    comm_.abort();
     if (comm_.rank() == 0) {
       throw yali::TimeoutError(
           yali::detail::join("Rank 0 timed out in monitoredBarrier after ", timeout.count(), " ms: ", culprits));

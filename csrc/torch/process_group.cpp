@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "arguments.hpp"
+#include "closing.hpp"
 #include "monitored_barrier.hpp"
 #include "sparse.hpp"
 #include "store_bootstrap.hpp"
@@ -41,43 +42,54 @@ std::optional<c10::Stream> gpu_stream_in_use(const Group& comm, const c10d::Barr
 
 c10::intrusive_ptr<ProcessGroupYali> ProcessGroupYali::create(StorePtr store, int rank, int size,
                                                               const yali::CommOptions& options,
-                                                              std::string cuda_refusal) {
+                                                              std::string cuda_refusal, const ProcessGroupYali* parent,
+                                                              std::vector<int> ranks_in_parent) {
   const auto released = without_gil();
+  yali::detail::Parent witness;
+  if (parent != nullptr) witness = {&parent->comm_->roster().board(), std::move(ranks_in_parent)};
   auto comm = with_torch_errors(
-      [&] { return std::make_shared<Group>(std::make_unique<StoreBootstrap>(std::move(store), rank, size), options); });
-  auto group = c10::make_intrusive<ProcessGroupYali>(std::move(comm), std::move(cuda_refusal));
+      [&] { return std::make_shared<Group>(std::make_unique<StoreBootstrap>(store, rank, size), options, witness); });
+  auto group = c10::make_intrusive<ProcessGroupYali>(std::move(comm), std::move(store), std::move(cuda_refusal));
   const std::lock_guard lock(live_groups_mutex);
   std::erase_if(live_groups, [](const auto& known) { return known.expired(); });
   live_groups.emplace_back(group);
   return group;
 }
 
-ProcessGroupYali::ProcessGroupYali(std::shared_ptr<Group> comm, std::string cuda_refusal)
-    : Backend(comm->rank(), comm->size()), comm_(std::move(comm)), scheduler_(comm_, std::move(cuda_refusal)) {}
+ProcessGroupYali::ProcessGroupYali(std::shared_ptr<Group> comm, StorePtr store, std::string cuda_refusal)
+    : Backend(comm->rank(), comm->size()),
+      comm_(std::move(comm)),
+      store_(std::move(store)),
+      scheduler_(std::make_unique<Scheduler>(comm_, std::move(cuda_refusal))) {}
 
-ProcessGroupYali::~ProcessGroupYali() { shutdown(); }
+ProcessGroupYali::~ProcessGroupYali() {
+  if (comm_->is_forked_copy()) static_cast<void>(scheduler_.release());  // which keeps `comm_` alive too
+  shutdown();
+}
 
-void ProcessGroupYali::end_all_threads() {
+void ProcessGroupYali::end_all_threads(bool after_error) {
   const auto released = without_gil();
   std::unique_lock lock(live_groups_mutex);
-  const auto groups = std::exchange(live_groups, {});
+  const auto known = std::exchange(live_groups, {});
   lock.unlock();
-  for (const auto& known : groups) {
-    const auto group = known.lock();
-    if (!group) continue;
-    group->scheduler_.end_thread();
+  std::vector<c10::intrusive_ptr<ProcessGroupYali>> groups;
+  for (const auto& weak : known) {
+    if (auto group = weak.lock(); group && !group->comm_->is_forked_copy()) groups.push_back(std::move(group));
+  }
+  for (const auto& group : groups) group->comm_->roster().hurry(after_error);
+  for (const auto& group : groups) {
+    group->scheduler_->end_thread();
+    group->comm_->messenger().flush();
     group->comm_->messenger().end_thread();
   }
 }
 
 void ProcessGroupYali::shutdown() {
+  if (comm_->is_forked_copy()) return;
   const auto released = without_gil();
-  scheduler_.end_thread();
-  try {
-    comm_->close();
-  } catch (const std::exception& unseen) {
-    std::cerr << unseen.what() << " (no call was left to raise this)\n";
-  }
+  comm_->roster().hurry(true);
+  scheduler_->end_thread();
+  Closing::close(comm_);
 }
 
 c10d::ErrorType ProcessGroupYali::getError() {
@@ -103,12 +115,24 @@ c10::intrusive_ptr<c10d::Backend> ProcessGroupYali::split(const StorePtr& store,
   if (me == ranks.end()) return nullptr;
   return create(c10::make_intrusive<c10d::PrefixStore>(c10::str("split ", c10::ArrayRef(ranks)), store),
                 static_cast<int>(me - ranks.begin()), static_cast<int>(ranks.size()),
-                {options->timeout, comm_->ranks_on_machine()}, scheduler_.cuda_refusal());
+                {options->timeout, comm_->ranks_on_machine()}, scheduler_->cuda_refusal(), this, ranks);
+}
+
+/// The survivors need nothing of this group but its store, so it may have failed.
+c10::intrusive_ptr<c10d::Backend> ProcessGroupYali::shrink(const std::vector<std::int64_t>& excluded, int flags,
+                                                           const c10::intrusive_ptr<Options>& options) {
+  constexpr int kShrinkAbort = 1;
+  if (flags == kShrinkAbort) abort();
+  std::vector<int> survivors;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (std::ranges::find(excluded, rank) == excluded.end()) survivors.push_back(rank);
+  }
+  return split(store_, survivors, options ? options : getBackendOptions());
 }
 
 void ProcessGroupYali::eagerConnectSingleDevice(at::Device device) {
   // A group that cannot use the GPU may still be meant for CPU tensors.
-  if (!device.is_cuda() || !scheduler_.cuda_refusal().empty() || size_ > yali::detail::kMaxDeviceRanks) return;
+  if (!device.is_cuda() || !scheduler_->cuda_refusal().empty() || size_ > yali::detail::kMaxDeviceRanks) return;
   const auto released = without_gil();
   with_torch_errors([&] { comm_->prepare({yali::detail::Gpu{device.index(), nullptr}}); });
 }
@@ -126,7 +150,7 @@ bool ProcessGroupYali::coalesce(Add add) {
 template <class Body>
 WorkPtr ProcessGroupYali::launch_collective(const CallInfo& call, const Route& route, Body body) {
   ++collectives_;
-  WorkPtr work = scheduler_.launch(call, route, std::move(body));
+  WorkPtr work = scheduler_->launch(call, route, std::move(body));
   if (work) coalesce([&](Coalesced& calls) { calls.works.push_back(work); });
   return work;
 }
@@ -265,6 +289,7 @@ WorkPtr ProcessGroupYali::alltoall_base(at::Tensor& output, at::Tensor& input, s
 
 /// Always meets on the host, after this rank's GPU work. Ranks then agree whatever device each one names.
 WorkPtr ProcessGroupYali::barrier(const c10d::BarrierOptions& options) {
+  with_torch_errors([&] { comm_->check_not_forked(); });
   std::shared_ptr<c10::Event> gpu_work;
   if (const std::optional<c10::Stream> stream = gpu_stream_in_use(*comm_, options)) {
     with_torch_errors([&] { comm_->follow(static_cast<yali::CudaStream>(stream->native_handle())); });
@@ -294,7 +319,7 @@ WorkPtr ProcessGroupYali::post(Message message) {
 WorkPtr ProcessGroupYali::post(const std::vector<Message>& batch, c10::Device device) {
   if (device.is_cpu()) return post_on_host(comm_, batch);
   const Route route{device, true, c10d::kUnsetTimeout, Route::channel(batch[0].peer.value_or(0), batch[0].sends)};
-  return scheduler_.launch(describe(batch), route, [&batch](Group& comm, const Placement& where) {
+  return scheduler_->launch(describe(batch), route, [&batch](Group& comm, const Placement& where) {
     const FlatBatch flat(batch);
     comm.run(flat.transfers, where);
     flat.write_back();

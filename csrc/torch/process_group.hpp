@@ -19,11 +19,12 @@ class ProcessGroupYali final : public c10d::Backend {
   using StorePtr = c10::intrusive_ptr<c10d::Store>;
   using TensorLists = std::vector<Tensors>;
 
-  /// Waits for every rank. `cuda_refusal` is empty if this build has kernels, and otherwise the error for a CUDA
-  /// tensor.
+  /// Waits for every rank, unless `parent` is given and sees one go. `cuda_refusal` is empty if this build has kernels,
+  /// and otherwise the error for a CUDA tensor.
   static c10::intrusive_ptr<ProcessGroupYali> create(StorePtr store, int rank, int size,
-                                                     const yali::CommOptions& options, std::string cuda_refusal);
-  ProcessGroupYali(std::shared_ptr<yali::detail::Group> comm, std::string cuda_refusal);
+                                                     const yali::CommOptions& options, std::string cuda_refusal,
+                                                     const ProcessGroupYali* parent, std::vector<int> ranks_in_parent);
+  ProcessGroupYali(std::shared_ptr<yali::detail::Group> comm, StorePtr store, std::string cuda_refusal);
   ProcessGroupYali(const ProcessGroupYali&) = delete;
   ProcessGroupYali& operator=(const ProcessGroupYali&) = delete;
   ~ProcessGroupYali() override;
@@ -68,6 +69,9 @@ class ProcessGroupYali final : public c10d::Backend {
   c10::intrusive_ptr<Options> getBackendOptions() override;
   c10::intrusive_ptr<Backend> split(const StorePtr& store, const std::vector<int>& ranks,
                                     const c10::intrusive_ptr<Options>& options) override;
+  bool supportsShrinking() const override { return true; }
+  c10::intrusive_ptr<Backend> shrink(const std::vector<std::int64_t>& excluded, int flags,
+                                     const c10::intrusive_ptr<Options>& options) override;
   void eagerConnectSingleDevice(at::Device device) override;
 
   void setSequenceNumberForGroup() override {}
@@ -78,7 +82,7 @@ class ProcessGroupYali final : public c10d::Backend {
   void shutdown() override;
 
   /// For Python's exit: a thread that asks for the GIL while Python is finalising aborts the process.
-  static void end_all_threads();
+  static void end_all_threads(bool after_error);
 
  private:
   /// What one thread has called since startCoalescing(). Collectives have started, and messages wait for the end.
@@ -99,7 +103,8 @@ class ProcessGroupYali final : public c10d::Backend {
   bool coalesce(Add add);
 
   std::shared_ptr<yali::detail::Group> comm_;
-  Scheduler scheduler_;
+  StorePtr store_;
+  std::unique_ptr<Scheduler> scheduler_;
   std::atomic<std::uint64_t> collectives_ = 0;
   std::mutex coalescing_mutex_;
   std::map<std::thread::id, Coalesced> coalescing_;

@@ -43,6 +43,7 @@ class Scheduler {
   template <class Body>
   WorkPtr launch(const CallInfo& call, const Route& route, Body body) {
     TORCH_CHECK_WITH(DistBackendError, route.device.is_cpu() || cuda_refusal_.empty(), cuda_refusal_);
+    with_torch_errors([&] { comm_->check_not_forked(); });
     yali::detail::Placement where;
     if (route.timeout != c10d::kUnsetTimeout) where.timeout = route.timeout;
     auto run = [comm = comm_.get(), body = std::move(body)](const yali::detail::Placement& there) {

@@ -35,7 +35,12 @@ class YaliWork : public c10d::Work {
       std::unique_lock lock(mutex_);
       if (!cv_.wait_for(lock, timeout, [&] { return completed_; })) raise_wait_timeout(timeout);
     }
-    return Work::wait(kNoTimeout);
+    try {
+      return Work::wait(kNoTimeout);
+    } catch (...) {
+      comm_->mark_raised();
+      throw;
+    }
   }
 
  protected:
@@ -87,7 +92,11 @@ class HostWork final : public YaliWork {
     future_->addCallback([this](c10::ivalue::Future& future) { finish(future.exception_ptr()); }, /*uses_future=*/true);
   }
 
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    future_taken_ = true;
+    if (future_->hasError()) comm_->mark_raised();
+    return future_;
+  }
 
   template <class Body>
   void run(Body body) {
@@ -97,9 +106,10 @@ class HostWork final : public YaliWork {
     } catch (...) {
       error = std::current_exception();
       // Later calls are queued already. If this one never reached the peers, they would take the next for it.
-      comm_->abort();
+      comm_->fail(error);
     }
     error ? future_->setError(error) : future_->markCompleted(c10::IValue(outputs_));
+    if (error && future_taken_) comm_->mark_raised();
   }
 
   bool wait(std::chrono::milliseconds timeout) override {
@@ -110,6 +120,7 @@ class HostWork final : public YaliWork {
 
  private:
   const void* queue_;
+  std::atomic<bool> future_taken_ = false;  // whoever holds it is given the error
   c10::intrusive_ptr<c10::ivalue::Future> future_ = make_future();
 };
 

@@ -37,6 +37,12 @@ struct CommState {
   }
 };
 
+struct DeleteUnlessForked {
+  void operator()(CommState* state) const {
+    if (!state->group || !state->group->is_forked_copy()) delete state;
+  }
+};
+
 }  // namespace detail
 
 /// A constructor does not throw: check ok(). Any number of threads may use a communicator.
@@ -152,7 +158,7 @@ class Comm {
     }
   }
 
-  std::unique_ptr<detail::CommState> state_ = std::make_unique<detail::CommState>();
+  std::unique_ptr<detail::CommState, detail::DeleteUnlessForked> state_{new detail::CommState};
 };
 
 }  // namespace yali

@@ -31,6 +31,11 @@ struct MismatchError : Error {
   using Error::Error;
 };
 
+/// A rank that the call needs has died, exited or destroyed the group.
+struct PeerError : Error {
+  using Error::Error;
+};
+
 /// The group was aborted or closed, here or on another rank.
 struct AbortError : Error {
   using Error::Error;

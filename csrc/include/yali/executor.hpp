@@ -24,6 +24,8 @@ class Executor {
   /// Throws if a call has failed. Any thread.
   virtual void check() = 0;
 
+  /// Any thread.
+  virtual Alarms& alarms() = 0;
   /// Makes the waiting and later calls of every rank fail. Any thread.
   virtual void abort() = 0;
 };

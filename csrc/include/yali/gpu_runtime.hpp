@@ -44,7 +44,7 @@ class GpuMessenger {
   /// Blocks until the queued transfers have ended. One thread at a time.
   virtual void synchronize() = 0;
   virtual void check() = 0;
-  virtual void abort() = 0;
+  virtual Alarms& alarms() = 0;
 };
 
 class GpuRuntime {

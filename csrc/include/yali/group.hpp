@@ -10,6 +10,7 @@
 
 #include "yali/cpu/executor.hpp"
 #include "yali/cpu/messenger.hpp"
+#include "yali/cpu/queue.hpp"
 #include "yali/executor.hpp"
 #include "yali/gpu_runtime.hpp"
 #include "yali/options.hpp"
@@ -30,10 +31,22 @@ inline Timeout bounded(std::chrono::milliseconds timeout) {
 class Group {
  public:
   /// Waits for every rank. A workspace is allocated at the first call on its type of device.
-  explicit Group(std::unique_ptr<Bootstrap> bootstrap, const CommOptions& options = {})
+  explicit Group(std::unique_ptr<Bootstrap> bootstrap, const CommOptions& options = {}, const Parent& parent = {})
       : timeout_(options.timeout),
         ranks_on_machine_(options.ranks_on_machine),
-        roster_(std::move(bootstrap), bounded(options.timeout)) {}
+        roster_(std::move(bootstrap), bounded(options.timeout), parent) {
+    roster_.watchdog().each_round([this] { watch(); });
+  }
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+  ~Group() { close(); }
+
+  /// A forked child has none of the group's threads. It must neither use nor destroy its copy of the group.
+  [[nodiscard]] bool is_forked_copy() const { return generation_ != Process::self().generation(); }
+
+  void check_not_forked() const {
+    if (is_forked_copy()) throw Error("a forked process cannot use the group that its parent made");
+  }
 
   [[nodiscard]] int rank() const { return roster_.rank(); }
   [[nodiscard]] int size() const { return roster_.size(); }
@@ -48,18 +61,18 @@ class Group {
 
   /// Throws if a call has failed or the group was aborted. A GPU call shows here once its kernel has given up.
   void check() {
+    check_not_forked();
     const std::lock_guard lock(state_);
-    if (failure_) std::rethrow_exception(failure_);
-    const Side* told = nullptr;
-    try {
-      messenger_.check();
-      if (gpu_messenger_) gpu_messenger_->check();
-      told = &device_;
-      if (device_.executor) device_.executor->check();
-    } catch (const Error&) {
-      fail_locked(std::current_exception(), told);
-      throw;
-    }
+    look_at_gpu_locked();
+    look_at_messages_locked();
+    if (failure_) raise_locked();
+  }
+
+  /// The program has been given the group's error.
+  void mark_raised() {
+    if (is_forked_copy()) return;
+    const std::lock_guard lock(state_);
+    mark_raised_locked();
   }
 
   void check_usable() {
@@ -75,34 +88,47 @@ class Group {
 
   /// Makes the waiting and later calls of every rank fail. It does not wait.
   void abort() {
+    if (is_forked_copy()) return;
     const std::lock_guard lock(state_);
+    if (!failure_) mark_raised_locked();
     fail_locked(std::make_exception_ptr(AbortError(join("rank ", rank(), " aborted the group"))), nullptr);
   }
 
-  /// Lets running calls end and frees the workspaces, as the destructor does. Later calls throw.
-  /// If a GPU call failed and nothing has thrown that yet, this does.
-  void close() {
-    const std::scoped_lock calls(host_.calls, device_.calls, gpu_messages_);
+  /// The same, for a queued call that failed and may never have reached the peers.
+  void fail(const std::exception_ptr& error) {
+    const std::lock_guard lock(state_);
+    fail_locked(error, nullptr);
+  }
+
+  /// Whether close() may have kernels to wait for.
+  [[nodiscard]] bool uses_gpu() {
+    const std::lock_guard lock(state_);
+    return device_.executor || gpu_messenger_;
+  }
+
+  /// Lets running calls end, tells the peers and frees the workspaces. Later calls throw.
+  void close() noexcept {
     closed_ = true;
-    std::unique_lock lock(state_);
-    const bool failed_before = failure_ != nullptr;
-    lock.unlock();
-    // An abort can still reach the executors while this waits, and they are freed outside the lock.
-    std::exception_ptr unseen;
+    const std::scoped_lock calls(host_.calls, device_.calls, gpu_messages_);
+    // An abort and the watchdog can still reach the executors while this waits, and they are freed outside the lock.
     try {
       if (device_.executor) device_.executor->synchronize();
       if (gpu_messenger_) gpu_messenger_->synchronize();
-      check();
-    } catch (const Error&) {
-      if (!failed_before) unseen = std::current_exception();
+    } catch (const Error&) {  // the context is gone, and its kernels with it
     }
-    lock.lock();
-    const std::unique_ptr<Executor> freed[] = {std::move(host_.executor), std::move(device_.executor)};
+    std::unique_lock lock(state_);
+    look_at_gpu_locked();
+    if (failure_ && !raised_) log_locked();
     std::unique_ptr<GpuMessenger> gpu_messenger = std::move(gpu_messenger_);
+    const std::unique_ptr<Executor> executors[] = {std::move(host_.executor), std::move(device_.executor)};
     lock.unlock();
+    // Graphs may go on replaying, with nobody left to keep these up to date.
+    if (executors[1]) executors[1]->alarms().update(0, false);
+    if (gpu_messenger) gpu_messenger->alarms().update(0, false);
     gpu_messenger.reset();  // first, because it waits for host messages
+    messenger_.flush();
     messenger_.close();
-    if (unseen) std::rethrow_exception(unseen);
+    roster_.watchdog().leave();
   }
 
   [[nodiscard]] Timeout timeout(std::optional<std::chrono::milliseconds> given = std::nullopt) const {
@@ -116,16 +142,17 @@ class Group {
   /// Sets up the workspace for that type of device now, if that is still to do.
   void prepare(const Placement& options) {
     if (!options.gpu && host_connected_) return;
-    with_executor(options, [](Executor& /*executor*/) {});
+    with_executor(options, nullptr, [](Executor& /*executor*/) {});
   }
 
   void run(const Call& call, const Placement& options) {
-    with_executor(options, [&](Executor& executor) {
+    with_executor(options, &call, [&](Executor& executor) {
       executor.run(call, options.gpu ? options.gpu->stream : nullptr, timeout(options.timeout));
     });
   }
 
   void run(std::span<const Transfer> transfers, const Placement& options) {
+    check_not_forked();
     const Gpu gpu = options.gpu.value();
     const std::lock_guard messages(gpu_messages_);
     guarded(nullptr, [&] {
@@ -156,16 +183,18 @@ class Group {
     } catch (...) {
       const std::lock_guard lock(state_);
       fail_locked(std::current_exception(), tells_peers);
-      throw;
+      raise_locked();
     }
   }
 
   template <class Body>
-  void with_executor(const Placement& options, Body body) {
+  void with_executor(const Placement& options, const Call* call, Body body) {
+    check_not_forked();
     Side& side = options.gpu ? device_ : host_;
     const std::lock_guard calls(side.calls);
     guarded(options.gpu ? nullptr : &host_, [&] {
       if (options.gpu) check_gpu(options.gpu->device);
+      if (call != nullptr) roster_.board().note_call(call->fingerprint, options.gpu.has_value());
       if (!side.executor) connect(side, options.gpu, timeout(options.timeout));
       body(*side.executor);
     });
@@ -196,13 +225,83 @@ class Group {
     std::rethrow_exception(failure_);
   }
 
+  /// On the watchdog's thread.
+  void watch() {
+    const std::lock_guard lock(state_);
+    const std::uint64_t gone = roster_.board().gone();
+    const bool interrupted = roster_.watchdog().is_interrupted();
+    if (host_.executor) host_.executor->alarms().update(gone, roster_.is_impatient());
+    if (device_.executor) device_.executor->alarms().update(gone, interrupted);
+    if (gpu_messenger_) gpu_messenger_->alarms().update(gone, interrupted);
+    // A rank that fails leaves its notices only where collectives look.
+    if (gpu_messenger_ && roster_.board().failure()) gpu_messenger_->alarms().request_abort();
+    look_at_gpu_locked();
+    look_at_messages_locked();
+    if (failure_ && !raised_ && failed_on_gpu_) log_locked();
+  }
+
+  void look_at_messages_locked() {
+    if (failure_) return;
+    try {
+      messenger_.check();
+    } catch (const Error&) {
+      raised_ = true;  // by whoever waits for the message. A receive that nobody waits for is no loss.
+      fail_locked(std::current_exception(), nullptr);
+    }
+  }
+
+  void look_at_gpu_locked() {
+    if (failure_) return;
+    const Side* told = nullptr;
+    try {
+      if (gpu_messenger_) gpu_messenger_->check();
+      told = &device_;
+      if (device_.executor) device_.executor->check();
+    } catch (const Error&) {
+      fail_locked(std::current_exception(), told);
+      failed_on_gpu_ = true;
+    }
+  }
+
+  static bool is_abort(const std::exception_ptr& failure) {
+    try {
+      std::rethrow_exception(failure);
+    } catch (const std::exception& error) {
+      return dynamic_cast<const AbortError*>(&error) != nullptr;
+    }
+  }
+
+  [[nodiscard]] std::string describe_failure() const {
+    try {
+      std::rethrow_exception(failure_);
+    } catch (const std::exception& error) {
+      return reason(error);
+    }
+  }
+
+  void log_locked() {
+    if (!std::exchange(logged_, true)) std::fprintf(stderr, "yali: rank %d: %s\n", rank(), describe_failure().c_str());
+  }
+
+  void mark_raised_locked() {
+    if (!std::exchange(raised_, true) && failure_) --Process::self().unraised_errors;
+  }
+
+  [[noreturn]] void raise_locked() {
+    if (!HostQueue::is_thread_of_any()) mark_raised_locked();
+    std::rethrow_exception(failure_);
+  }
+
   /// Peers may be waiting on either side. A side whose own lanes failed has told them already.
   void fail_locked(const std::exception_ptr& failure, const Side* told) {
     if (failure_) return;
-    failure_ = failure;
+    failure_ = roster_.board().settle(failure);
+    // A wait that was cut short has been given up on purpose.
+    if (roster_.is_impatient() && is_abort(failure)) raised_ = true;
+    if (!raised_) ++Process::self().unraised_errors;
     roster_.abort();
     messenger_.abort();
-    if (gpu_messenger_) gpu_messenger_->abort();
+    if (gpu_messenger_) gpu_messenger_->alarms().request_abort();
     for (const Side* side : {&host_, &device_}) {
       if (side != told && side->executor) side->executor->abort();
     }
@@ -210,13 +309,17 @@ class Group {
 
   std::atomic<std::chrono::milliseconds> timeout_;
   int ranks_on_machine_;
+  unsigned generation_ = Process::self().generation();
   Roster roster_;
   Messenger messenger_{roster_};
   std::atomic<bool> host_connected_ = false;
   std::atomic<int> device_index_ = -1;
-  std::atomic<bool> closed_ = false;  // changes only under both sides' `calls` and `gpu_messages_`
-  std::mutex state_;                  // never held while waiting for a peer
+  std::atomic<bool> closed_ = false;
+  std::mutex state_;  // never held while waiting for a peer
   std::exception_ptr failure_;
+  bool failed_on_gpu_ = false;
+  bool raised_ = false;
+  bool logged_ = false;
   std::mutex gpu_messages_;
   std::unique_ptr<GpuMessenger> gpu_messenger_;  // changes only under both `gpu_messages_` and `state_`
   Side host_;

@@ -44,15 +44,15 @@ class Request {
   Request() = default;
 
   // These two are the library's own.
-  explicit Request(std::shared_ptr<detail::Completion> completion, std::weak_ptr<detail::Group> messages = {})
-      : completion_(std::move(completion)), group_(std::move(messages)) {}
+  Request(std::shared_ptr<detail::Completion> completion, std::weak_ptr<detail::Group> group, bool moves_messages)
+      : completion_(std::move(completion)), group_(std::move(group)), moves_messages_(moves_messages) {}
   Request(std::shared_ptr<detail::GpuEvent> event, std::weak_ptr<detail::Group> group, std::optional<CudaStream> stream)
       : event_(std::move(event)), group_(std::move(group)), stream_(stream) {}
 
   /// Whether the call has ended. Throws if it has failed.
   [[nodiscard]] bool test() {
     if (completion_ ? !completion_->is_done() : event_ && !event_->has_passed()) return false;
-    completion_ ? completion_->wait() : check_gpu();
+    completion_ ? await_completion() : check_gpu();
     return true;
   }
 
@@ -65,8 +65,9 @@ class Request {
       return check_gpu();
     }
     if (!completion_) return;
-    if (const auto group = group_.lock()) group->messenger().help_until([&] { return completion_->is_done(); });
-    completion_->wait();
+    if (const auto group = group_.lock(); group && moves_messages_)
+      group->messenger().help_until([&] { return completion_->is_done(); });
+    await_completion();
   }
 
   /// Makes `stream` wait for a GPU call, without blocking the host. For a host call it is wait().
@@ -77,6 +78,15 @@ class Request {
   }
 
  private:
+  void await_completion() {
+    try {
+      completion_->wait();
+    } catch (...) {
+      if (const auto group = group_.lock()) group->mark_raised();
+      throw;
+    }
+  }
+
   void check_gpu() {
     if (const auto group = group_.lock()) group->check();
   }
@@ -85,6 +95,7 @@ class Request {
   std::shared_ptr<detail::GpuEvent> event_;
   std::weak_ptr<detail::Group> group_;
   std::optional<CudaStream> stream_;
+  bool moves_messages_ = false;
 };
 
 }  // namespace yali

@@ -16,7 +16,7 @@ Request submit_messages(CommState& comm, const Options& options, Start start) {
     if (on_done) on_done(error);
     completion->finish(error);
   });
-  Request request(completion, comm.group);
+  Request request(completion, comm.group, /*moves_messages=*/true);
   if (!options.async) request.wait();
   return request;
 }
@@ -128,13 +128,15 @@ inline Request submit_to_host(CommState& comm, Job job, const Options& options) 
       job.run(group, where);
     } catch (...) {
       error = std::current_exception();
-      group.abort();  // or the peers would take the next queued call for this one
+      group.fail(error);  // or the peers would take the next queued call for this one
     }
+    if (on_done && error) group.mark_raised();
     if (on_done) on_done(error);
     completion->finish(error);
   });
-  if (!options.async) completion->wait();
-  return Request(completion);
+  Request request(completion, comm.group, /*moves_messages=*/false);
+  if (!options.async) request.wait();
+  return request;
 }
 
 /// `may_be_longer`: the call says by a count or by displacements how much of each buffer it uses.

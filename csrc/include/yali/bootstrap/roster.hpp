@@ -12,6 +12,7 @@
 #include <type_traits>
 
 #include "yali/bootstrap/bootstrap.hpp"
+#include "yali/health/watchdog.hpp"
 #include "yali/memory/shared_memory.hpp"
 #include "yali/protocol/layout.hpp"
 #include "yali/protocol/report.hpp"
@@ -26,25 +27,49 @@ struct Identity {
   pid_t pid;
   SharedMemory::Handle inbox;  // where peers leave messages; see cpu/messenger.hpp
 
-  static Identity mine(const SharedMemory& inbox) {
+  SharedMemory::Handle board;  // rank 0's is the group's
+
+  static Identity mine(const SharedMemory& inbox, const SharedMemory& board) {
     Identity me{};
     std::strncpy(me.version, kVersion, sizeof(me.version) - 1);
     gethostname(me.host, sizeof(me.host) - 1);
     std::ifstream("/proc/sys/kernel/random/boot_id").getline(me.boot_id, sizeof(me.boot_id));
     me.pid = getpid();
     me.inbox = inbox.handle();
+    me.board = board.handle();
     return me;
+  }
+};
+
+/// A group that holds all ranks of a new one, and can tell if one of them dies before it has joined that.
+struct Parent {
+  const Board* board = nullptr;
+  std::vector<int> ranks = {};  // there, of each rank of the new group
+
+  /// How the new group's numbers map to these, if they differ.
+  [[nodiscard]] std::string legend() const {
+    std::string list;
+    bool differ = false;
+    for (int rank = 0; rank < std::ssize(ranks); ++rank) {
+      list += join(rank == 0 ? "" : ", ", ranks[rank]);
+      differ |= ranks[rank] != rank;
+    }
+    return differ ? " [ranks are counted within the group, which is " + list + " of its parent]" : "";
   }
 };
 
 class Roster {
  public:
-  Roster(std::unique_ptr<Bootstrap> bootstrap, Timeout timeout)
+  Roster(std::unique_ptr<Bootstrap> bootstrap, Timeout timeout, const Parent& parent = {})
       : bootstrap_(std::move(bootstrap)), rank_(bootstrap_->rank()), size_(bootstrap_->size()) {
     if (size_ < 1 || size_ > kMaxHostRanks) {
       throw InvalidArgument(join("a group has 1 to ", kMaxHostRanks, " ranks, not ", size_));
     }
-    members_ = agree("identity", timeout, [&] { return Identity::mine(inbox_.emplace()); });
+    std::optional<SharedMemory> page;
+    parent_ = &parent;
+    members_ = agree("identity", timeout,
+                     [&] { return Identity::mine(inbox_.emplace(), page.emplace(rank_ == 0 ? Board::bytes() : 0)); });
+    parent_ = nullptr;
     for (int peer = 1; peer < size_; ++peer) {
       const Identity& first = members_[0];
       const Identity& other = members_[peer];
@@ -56,11 +81,28 @@ class Roster {
                               ") cannot share memory: a group must be on one machine"));
       }
     }
+    all_succeed("board", timeout, [&] {
+      check_reachable(~std::uint64_t{0});
+      watchdog_.emplace(board_.emplace(map(0, members_[0].board, Board::bytes()), rank_, size_, parent.legend()));
+    });
+    complete_ = true;
   }
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] const Identity& member(int rank) const { return members_[rank]; }
+
+  [[nodiscard]] Board& board() { return *board_; }           // NOLINT(bugprone-unchecked-optional-access)
+  [[nodiscard]] Watchdog& watchdog() { return *watchdog_; }  // NOLINT(bugprone-unchecked-optional-access)
+
+  /// While it is set, a wait of the host's that lasts gives up.
+  void hurry(bool hurried) { hurried_ = hurried; }
+
+  [[nodiscard]] bool is_impatient() const {
+    if (watchdog_) return hurried_ || watchdog_->is_interrupted();
+    const auto ask = Process::self().is_interrupted.load();
+    return ask != nullptr && ask();
+  }
 
   /// Later set-ups use this bootstrap.
   void continue_with(std::unique_ptr<Bootstrap> bootstrap) { bootstrap_ = std::move(bootstrap); }
@@ -68,12 +110,7 @@ class Roster {
   /// Maps memory that `rank` owns, with at least the given parts of it allocated.
   [[nodiscard]] HostMapping map(int rank, const SharedMemory::Handle& handle, std::size_t bytes,
                                 std::initializer_list<Range> allocated = {}) const {
-    try {
-      return SharedMemory::map(rank == rank_ ? "self" : join(members_[rank].pid), handle, bytes, allocated);
-    } catch (const SetupError& error) {
-      throw SetupError(join("cannot share memory with rank ", rank, " (", reason(error),
-                            "). It must be running, as the same user and in the same PID namespace"));
-    }
+    return reach(rank, [&](const std::string& owner) { return SharedMemory::map(owner, handle, bytes, allocated); });
   }
 
   /// Ends a set-up that is waiting for peers, from any thread.
@@ -114,23 +151,78 @@ class Roster {
   static constexpr char kSucceeded = '+';
   static constexpr char kFailed = '-';
 
+  /// Calls body(the rank's folder in /proc).
+  template <class Body>
+  auto reach(int rank, Body body) const -> decltype(body("")) {
+    try {
+      return body(rank == rank_ ? "self" : join(members_[rank].pid));
+    } catch (const SetupError& error) {
+      throw SetupError(join("cannot share memory with rank ", rank, " (", reason(error),
+                            "). It must be running, as the same user and in the same PID namespace"));
+    }
+  }
+
+  void check_reachable(std::uint64_t ranks) const {
+    for (int rank = 0; rank < size_; ++rank) {
+      if ((ranks & rank_bit(rank)) == 0) continue;
+      reach(rank, [&](const std::string& owner) { SharedMemory::locate(owner, members_[rank].inbox); });
+    }
+  }
+
+  /// The error to raise if one of the `missing` ranks is known never to come, or null.
+  std::exception_ptr find_obstacle(const std::string& context, std::uint64_t missing, Timeout waited) {
+    try {
+      if (complete_) {
+        if ((missing & board().gone()) != 0) throw RanksGone(context, missing & board().gone());
+        return board().failure();
+      }
+      if (!members_.empty() && waited > std::chrono::milliseconds(200)) check_reachable(missing);
+      for (int rank = 0; parent_ != nullptr && parent_->board != nullptr && rank < size_; ++rank) {
+        const std::uint64_t there = rank_bit(parent_->ranks[rank]);
+        if ((missing & rank_bit(rank)) == 0 || (parent_->board->gone() & there) == 0) continue;
+        throw PeerError(context + "in the parent group, " + parent_->board->describe_first_to_go(there));
+      }
+      return nullptr;
+    } catch (const Error&) {
+      return std::current_exception();
+    }
+  }
+
   Bootstrap::Messages allgather(const std::string& topic, const std::string& message, Timeout timeout) {
     using Clock = std::chrono::steady_clock;
+    const std::string context = join("set-up (", topic, ") failed on rank ", rank_, ": ");
+    const Clock::time_point start = Clock::now();
     Bootstrap::Messages messages(size_);
     messages[rank_] = message;
-    bootstrap_->publish(topic, message);
-    const Clock::time_point start = Clock::now();
+    std::uint64_t missing = (~std::uint64_t{0} >> (kMaxHostRanks - size_)) ^ rank_bit(rank_);
+    const auto through_bootstrap = [&](auto use) {
+      try {
+        use();
+      } catch (const Error&) {
+        throw;
+      } catch (const std::exception& error) {
+        // The likely cause is the death of a rank that served the others, which the watchdog will soon have seen.
+        std::this_thread::sleep_for(std::chrono::milliseconds(250));
+        if (const auto obstacle = find_obstacle(context, missing, Clock::now() - start))
+          std::rethrow_exception(obstacle);
+        throw SetupError(context + reason(error));
+      }
+    };
+    through_bootstrap([&] { bootstrap_->publish(topic, message); });
     while (true) {
-      bootstrap_->collect(topic, messages);
-      std::uint64_t missing = 0;
-      for (int rank = 0; rank < size_; ++rank) missing |= messages[rank] ? 0 : std::uint64_t{1} << rank;
-      if (missing == 0) return messages;
-
       const Timeout waited = Clock::now() - start;
-      if (aborted_) throw AbortError(join("rank ", rank_, " aborted the group during set-up"));
+      // Looked for first, because a rank may publish its message and then go.
+      const std::uint64_t suspects = missing;
+      const std::exception_ptr obstacle = find_obstacle(context, missing, waited);
+      through_bootstrap([&] { bootstrap_->collect(topic, messages); });
+      for (int rank = 0; rank < size_; ++rank) missing &= messages[rank] ? ~rank_bit(rank) : ~std::uint64_t{0};
+      if (missing == 0) return messages;
+      if (obstacle && missing == suspects) std::rethrow_exception(obstacle);
+      if (aborted_ || (waited >= Timeout(kShortPatienceNs) && is_impatient())) {
+        throw AbortError(join("rank ", rank_, " aborted the group during set-up"));
+      }
       if (waited >= timeout) {
-        throw TimeoutError(join("set-up (", topic, ") failed on rank ", rank_, ": timed out waiting for ",
-                                name_ranks(missing), quote_timeout(timeout)));
+        throw TimeoutError(join(context, "timed out waiting for ", name_ranks(missing), quote_timeout(timeout)));
       }
       std::this_thread::sleep_for(
           std::clamp<Timeout>(waited / 8, std::chrono::microseconds(100), std::chrono::milliseconds(20)));
@@ -143,6 +235,11 @@ class Roster {
   std::atomic<bool> aborted_ = false;
   std::optional<SharedMemory> inbox_;
   std::vector<Identity> members_;
+  const Parent* parent_ = nullptr;  // while the ranks first meet
+  bool complete_ = false;           // every rank is on the board
+  std::atomic<bool> hurried_ = false;
+  std::optional<Board> board_;
+  std::optional<Watchdog> watchdog_;
 };
 
 }  // namespace yali::detail

@@ -37,8 +37,10 @@ class HostExecutor final : public Executor {
   void synchronize() override {}
   void check() override { raise_if_failed(mailbox_, rank_); }
 
+  Alarms& alarms() override { return mailbox_.alarms; }
+
   void abort() override {
-    request_abort(mailbox_);
+    alarms().request_abort();
     for (const HostMapping& workspace : mappings_) {
       Memory::release(reinterpret_cast<Header*>(workspace.get())->notice, abort_notice(rank_));
     }

@@ -32,7 +32,7 @@ class Messenger {
  public:
   using Done = std::function<void(std::exception_ptr)>;
 
-  explicit Messenger(const Roster& roster) : rank_(roster.rank()), channels_(roster) {}
+  explicit Messenger(Roster& roster) : roster_(roster), rank_(roster.rank()), channels_(roster) {}
   Messenger(const Messenger&) = delete;
   Messenger& operator=(const Messenger&) = delete;
 
@@ -43,6 +43,18 @@ class Messenger {
     abort();
     progress();
     end_thread();
+  }
+
+  /// Gives sends that nobody has waited for a short while to end.
+  void flush() {
+    const auto is_sending = [&] {
+      const std::lock_guard lock(mutex_);
+      return std::ranges::any_of(pending_, [](const Pending& pending) { return pending.transfer.sends; });
+    };
+    const Clock::time_point until = Clock::now() + Timeout(kShortPatienceNs / 2);
+    while (is_sending() && Clock::now() < until) {
+      if (!progress()) std::this_thread::sleep_for(kStayAwake);
+    }
   }
 
   /// Posting a transfer or waiting for one starts it again.
@@ -77,7 +89,11 @@ class Messenger {
       if (aborted_ && !failure_) throw AbortError(join("rank ", rank_, " aborted or destroyed the group"));
       if (!failure_) moved = advance();
     } catch (...) {
-      failure_ = std::current_exception();
+      // Closing is no failure of the group's.
+      const std::exception_ptr cause = roster_.board().failure();
+      failure_ = !aborted_ ? roster_.board().settle(std::current_exception())
+                 : cause   ? cause
+                           : std::current_exception();
       failed_ = !aborted_;
     }
     std::erase_if(pending_, [&](Pending& pending) {
@@ -144,6 +160,9 @@ class Messenger {
   }
 
   bool advance() {
+    // Before the channels are read, because a rank may write its last frames and then go.
+    const std::uint64_t gone = roster_.board().gone();
+    const std::exception_ptr failure = roster_.board().failure();
     // Earlier arrivals first, so that messages with one tag keep their order.
     std::erase_if(arrivals_,
                   [&](const Arrival& arrival) { return match(arrival.peer, arrival.frame, arrival.data.data()); });
@@ -153,6 +172,7 @@ class Messenger {
     const Clock::time_point now = Clock::now();
     for (Pending& pending : pending_) {
       const int peer = pending.transfer.peer;
+      if (pending.state != State::kDone) check_hope(pending, gone, failure, now);
       // Behind a frame that found no room, none may overtake.
       while (has_frame(pending) && (full_ & rank_bit(peer)) == 0) {
         write_frame(pending) ? static_cast<void>(moved = true) : static_cast<void>(full_ |= rank_bit(peer));
@@ -165,6 +185,22 @@ class Messenger {
       }
     }
     return moved;
+  }
+
+  void check_hope(const Pending& pending, std::uint64_t gone, const std::exception_ptr& failure,
+                  Clock::time_point now) const {
+    const Transfer& transfer = pending.transfer;
+    const bool is_lost = transfer.peer == kAnyPeer ? gone != 0 && std::popcount(gone) == roster_.size() - 1
+                                                   : (gone & rank_bit(transfer.peer)) != 0;
+    if (is_lost) {
+      throw RanksGone(join("rank ", rank_, " cannot ", transfer.sends ? "send " : "receive ", describe(transfer), ": "),
+                      transfer.peer == kAnyPeer ? gone : rank_bit(transfer.peer));
+    }
+    if (failure) std::rethrow_exception(failure);
+    const Timeout waited = now - (pending.batch->deadline - pending.batch->timeout);
+    if (waited >= Timeout(kShortPatienceNs) && roster_.is_impatient()) {
+      throw AbortError(join("rank ", rank_, " aborted the group"));
+    }
   }
 
   static std::string describe(const Transfer& transfer) {
@@ -250,6 +286,7 @@ class Messenger {
     }
   }
 
+  Roster& roster_;
   int rank_;
   Channels channels_;
   std::mutex mutex_;

@@ -53,6 +53,7 @@ class HostQueue {
   }
 
   [[nodiscard]] const void* id() const { return state_.get(); }
+  [[nodiscard]] static bool is_thread_of_any() { return serving != nullptr; }
   [[nodiscard]] static bool is_thread_of(const void* id) { return serving == id; }
 
  private:

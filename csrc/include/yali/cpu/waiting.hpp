@@ -82,17 +82,18 @@ bool wait_for(const Link& link, Pending pending) {
   constexpr std::chrono::microseconds kStayAwake{200};
 
   const Clock::time_point start = Clock::now();
-  for (std::uint64_t awaited = pending(); awaited != 0; awaited = pending()) {
+  while (true) {
+    const std::uint64_t gone = Memory::acquire(link.seat->mailbox->alarms.gone);
+    const std::uint64_t awaited = pending();
+    if (awaited == 0) return true;
     const std::chrono::nanoseconds waited = Clock::now() - start;
     if (waited < kStayAwake) {
       sched_yield();  // the peer may be waiting for this very core
       continue;
     }
-    const bool expired = static_cast<std::uint64_t>(waited.count()) >= link.task->timeout_ns;
-    if (gives_up<Memory>(link, {.awaited = awaited, .expired = expired})) return false;
+    if (gives_up<Memory>(link, {awaited, static_cast<std::uint64_t>(waited.count()), gone})) return false;
     sleep_unless(link, [&] { return pending() == 0; });
   }
-  return true;
 }
 
 }  // namespace yali::detail::cpu

@@ -14,15 +14,19 @@ inline constexpr std::uint32_t kMovers = kMoverWarps * kWarp;
 inline constexpr std::uint32_t kBlockThreads = kMovers + kWarp;
 inline constexpr std::uint32_t kBlocksPerMultiprocessor = 3;
 
-/// Polls until ready(). False if hopeless(whether the timeout has passed) ends the wait first.
-template <class Ready, class Hopeless>
-__device__ __forceinline__ bool poll_until(Ready ready, const std::uint64_t& timeout_ns, Hopeless hopeless) {
+inline constexpr std::uint32_t kHopeless = ~0U;
+
+/// Polls until ready(), and then returns true. Now and then it calls judge(nanoseconds waited, ranks gone), which
+/// returns kHopeless to end the wait, or else the ranks that are gone by now.
+template <class Ready, class Judge>
+__device__ __forceinline__ bool poll_until(Ready ready, Judge judge) {
   // A wait that lasts is for a late rank. Polling flat out would then only take the L2 cache from other kernels.
   constexpr std::uint32_t kEagerPolls = 16;
   constexpr std::uint32_t kPauseNs = 500;
   // Judging reads host memory, so it happens only about once in a millisecond.
   constexpr std::uint32_t kPollsPerJudgement = 1024;
   std::uint64_t start = 0;
+  std::uint32_t gone = 0;
 #pragma unroll 1
   for (std::uint32_t polls = 1; !ready(); ++polls) {
     if (polls < kEagerPolls) continue;
@@ -30,7 +34,7 @@ __device__ __forceinline__ bool poll_until(Ready ready, const std::uint64_t& tim
     if (polls % kPollsPerJudgement != 0) continue;
     const std::uint64_t now = now_ns();
     if (start == 0 || now < start) start = now;
-    if (hopeless(now - start >= timeout_ns)) return false;
+    if ((gone = judge(now - start, gone)) == kHopeless) return false;
   }
   return true;
 }
@@ -44,7 +48,9 @@ __device__ __forceinline__ void fill_with_nans(std::byte* output, std::size_t by
 }
 
 /// Out of line, to keep the polling loops small.
-inline __device__ __noinline__ bool judge(Link link, Suspicion suspicion) { return gives_up<Memory>(link, suspicion); }
+inline __device__ __noinline__ std::uint32_t judge(Link link, Suspicion suspicion) {
+  return gives_up<Memory>(link, suspicion) ? kHopeless : Memory::acquire(link.seat->mailbox->alarms.gone);
+}
 
 class Block {
  public:
@@ -57,8 +63,10 @@ class Block {
   template <class Pending>
   __device__ __forceinline__ void wait(Pending pending) {
     std::uint64_t awaited = 0;
-    ok_ = ok_ && poll_until([&] { return (awaited = pending()) == 0; }, link.task->timeout_ns,
-                            [&](bool expired) { return judge(link, {.awaited = awaited, .expired = expired}); });
+    const auto ready = [&] { return (awaited = pending()) == 0; };
+    ok_ = ok_ && poll_until(ready, [&](std::uint64_t waited_ns, std::uint32_t gone) {
+            return judge(link, {awaited, waited_ns, gone});
+          });
   }
 
   __device__ __forceinline__ bool sync() { return ok_ = __syncthreads_and(static_cast<int>(ok_)) != 0; }

@@ -43,8 +43,10 @@ class DeviceExecutor final : public Executor {
   void synchronize() override { order_.synchronize(); }
   void check() override { raise_if_failed(connection_->mailbox(), rank_); }
 
+  Alarms& alarms() override { return connection_->mailbox().alarms; }
+
   void abort() override {
-    request_abort(connection_->mailbox());
+    alarms().request_abort();
     try {
       connection_->announce_abort();
     } catch (const Error&) {  // with a broken context the peers learn of it at their timeout

@@ -56,7 +56,7 @@ struct MessageLane {
 
 /// In mapped host memory.
 struct MessageMailbox {
-  std::uint64_t abort;
+  Alarms alarms;
   std::uint64_t filled;
   Cause cause;
   int peer;
@@ -99,10 +99,16 @@ __device__ __forceinline__ void report_message(const Batch& batch, Cause cause, 
   Memory::release(mailbox.filled, 1);
 }
 
-inline __device__ __noinline__ bool is_hopeless(const Batch& batch, const Label& label, bool expired) {
-  const bool aborted = Memory::acquire(batch.mailbox->abort) != 0;
-  if (aborted || expired) report_message(batch, aborted ? Cause::kAbort : Cause::kTimeout, label, {});
-  return Memory::load(*batch.failed) != 0;
+/// See poll_until.
+inline __device__ __noinline__ std::uint32_t judge_message(const Batch& batch, const Label& label,
+                                                           std::uint64_t waited_ns, std::uint32_t gone) {
+  const Alarms& alarms = batch.mailbox->alarms;
+  const Cause cause = is_called_off<Memory>(alarms, waited_ns)                  ? Cause::kAbort
+                      : (gone & rank_bit(batch.channels[blockIdx.y].peer)) != 0 ? Cause::kGone
+                      : waited_ns >= batch.timeout_ns                           ? Cause::kTimeout
+                                                                                : Cause::kNone;
+  if (cause != Cause::kNone) report_message(batch, cause, label, {});
+  return Memory::load(*batch.failed) != 0 ? kHopeless : Memory::acquire(alarms.gone);
 }
 
 /// One warp's turn at one lane's next slot. Its methods return false, on every thread, if it gave up.
@@ -186,7 +192,9 @@ class Handover {
 
   template <class Ready>
   __device__ __forceinline__ bool await(Ready ready) const {
-    return poll_until(ready, batch_.timeout_ns, [&](bool expired) { return is_hopeless(batch_, label_, expired); });
+    return poll_until(ready, [&](std::uint64_t waited_ns, std::uint32_t gone) {
+      return judge_message(batch_, label_, waited_ns, gone);
+    });
   }
 
   __device__ __forceinline__ bool label_matches(const MessageLane::Flagged& flagged) const {

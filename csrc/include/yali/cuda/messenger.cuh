@@ -66,6 +66,11 @@ class DeviceMessenger final : public GpuMessenger {
       return join(label.bytes, " bytes with tag ", static_cast<int>(label.tag));
     };
     if (mailbox.cause == Cause::kAbort) throw AbortError(join("rank ", rank_, " aborted the group"));
+    if (mailbox.cause == Cause::kGone) {
+      throw RanksGone(
+          join("rank ", rank_, " cannot ", mailbox.sends ? "send " : "receive ", describe(mailbox.expected), ": "),
+          rank_bit(mailbox.peer));
+    }
     if (mailbox.cause == Cause::kOverlap) {
       throw MismatchError(
           join("two messages between rank ", rank_, " and rank ", mailbox.peer,
@@ -79,7 +84,7 @@ class DeviceMessenger final : public GpuMessenger {
                             mailbox.sends ? "receive " : "send ", describe(mailbox.expected)));
   }
 
-  void abort() override { std::atomic_ref(memory_->mailbox->abort).store(1, std::memory_order_relaxed); }
+  Alarms& alarms() override { return memory_->mailbox->alarms; }
 
  private:
   struct Pair {

@@ -51,11 +51,13 @@ class CallOrder {
     check(cudaStreamWaitEvent(stream, eager_.done.get()), "order two streams");
   }
 
-  /// Blocks until that kernel has ended.
+  /// Blocks until that kernel has ended, and any replays that have been launched.
   void synchronize() const {
     const OnDevice on_device(device_);
     const BesideCapture beside_capture;
     check(cudaEventSynchronize(eager_.done.get()), "wait for the group's GPU calls");
+    // Only this reaches a replay. It fails while another thread is capturing, which is no failure of a call.
+    if (captured_.recorded && cudaDeviceSynchronize() != cudaSuccess) cudaGetLastError();
   }
 
  private:

@@ -63,7 +63,7 @@ class Team final : public LocalTeam {
 
   void abort() override {
     aborted_ = true;
-    for (const auto& mailbox : mailboxes_) request_abort(*mailbox);
+    for (const auto& mailbox : mailboxes_) mailbox->alarms.request_abort();
   }
 
  private:

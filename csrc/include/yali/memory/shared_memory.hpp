@@ -61,14 +61,20 @@ class SharedMemory {
 
   [[nodiscard]] Handle handle() const { return {file_.number(), token_}; }
 
-  /// `owner` is a folder of /proc. The memory grows to hold `allocated`; only allocated parts may be touched.
-  static HostMapping map(const std::string& owner, const Handle& handle, std::size_t bytes,
-                         std::initializer_list<Range> allocated) {
+  /// The path to open. `owner` is a folder of /proc.
+  static std::string locate(const std::string& owner, const Handle& handle) {
     const std::string path = join("/proc/", owner, "/fd/", handle.descriptor);
     std::error_code error;
     const std::string target = std::filesystem::read_symlink(path, error).string();
     if (error) throw SetupError(join(path, ": ", error.message()));
     if (!target.starts_with("/memfd:" + name(handle.token))) throw SetupError(path + " belongs to another process");
+    return path;
+  }
+
+  /// The memory grows to hold `allocated`; only allocated parts may be touched.
+  static HostMapping map(const std::string& owner, const Handle& handle, std::size_t bytes,
+                         std::initializer_list<Range> allocated) {
+    const std::string path = locate(owner, handle);
     const Descriptor file(open(path.c_str(), O_RDWR | O_CLOEXEC));
     if (file.number() < 0) throw SetupError(join(path, ": ", explain(errno)));
     for (const Range range : allocated) allocate(file, range);

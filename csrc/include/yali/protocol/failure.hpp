@@ -11,7 +11,9 @@ namespace yali::detail {
 /// What a lane has seen for itself, apart from what its peers wrote.
 struct Suspicion {
   std::uint64_t awaited = 0;  // a bit for each rank that the wait depends on
-  bool expired = false;
+  std::uint64_t waited_ns = 0;
+  // Alarms::gone as it was before the last poll. A rank that went later may have done its part in between.
+  std::uint64_t gone = 0;
   bool overlapped = false;
 };
 
@@ -43,6 +45,11 @@ YALI_SHARED void announce(const Link& link, Notice notice, std::uint64_t missing
   for (int rank = 0; rank < link.ranks(); ++rank) Memory::release(link.header(rank).notice, notice.word());
 }
 
+template <class Memory>
+YALI_SHARED bool is_called_off(const Alarms& alarms, std::uint64_t waited_ns) {
+  return Memory::acquire(alarms.abort) != 0 || (waited_ns >= kShortPatienceNs && Memory::load(alarms.impatient) != 0);
+}
+
 /// Decides whether the call can still succeed. If not, it announces why and returns true.
 template <class Memory>
 YALI_SHARED bool gives_up(const Link& link, const Suspicion& suspicion) {
@@ -62,18 +69,23 @@ YALI_SHARED bool gives_up(const Link& link, const Suspicion& suspicion) {
       theirs = greeting;
     }
   }
+  const std::uint64_t lost = (missing | suspicion.awaited) & suspicion.gone;
   // A rank that never came is to blame, rather than one that cannot relay without it.
   if (missing == 0 || suspicion.awaited == 0) missing = suspicion.awaited;
 
   if (suspicion.overlapped) {
     notice.cause = Cause::kOverlap;
   } else if (notice.cause != Cause::kMismatch) {  // which is the most telling cause, whatever else happened
-    if (Memory::acquire(link.seat->mailbox->abort) != 0) {
+    if (is_called_off<Memory>(link.seat->mailbox->alarms, suspicion.waited_ns)) {
       notice.cause = Cause::kAbort;
-    } else if (suspicion.expired) {
+    } else if (suspicion.awaited != 0 && suspicion.waited_ns >= link.task->timeout_ns) {
       notice.cause = Cause::kTimeout;
     } else if (received != 0) {
       notice = Notice::from(received);
+    } else if (lost != 0) {
+      notice.cause = Cause::kGone;
+      YALI_ROLLED
+      while ((lost & rank_bit(notice.other)) == 0) ++notice.other;
     } else {
       return false;
     }

@@ -11,13 +11,13 @@
 
 namespace yali::detail {
 
-enum class Cause : std::uint8_t { kNone, kTimeout, kMismatch, kCounts, kOverlap, kAbort };
+enum class Cause : std::uint8_t { kNone, kTimeout, kMismatch, kCounts, kOverlap, kAbort, kGone };
 
 /// What a rank that gives up leaves in every workspace's header, as one word.
 struct Notice {
   Cause cause;
   std::uint8_t witness;  // the rank that saw the cause first
-  std::uint8_t other;    // under kMismatch and kCounts, the rank whose call differed from the witness's
+  std::uint8_t other;    // under kMismatch and kCounts, the rank whose call differed; under kGone, the one that is
 
   [[nodiscard]] YALI_SHARED std::uint64_t word() const {
     return std::uint64_t{other} << 16 | std::uint64_t{witness} << 8 | static_cast<std::uint64_t>(cause);
@@ -39,9 +39,25 @@ struct Report {
   Fingerprint mismatch[2];  // the witness's call and the other's; under kCounts, the bytes expected and sent
 };
 
+/// What a host tells its waiting lanes.
+struct Alarms {
+  std::uint64_t abort;
+  std::uint64_t gone;       // a bit for each rank that will never do more than it has done
+  std::uint64_t impatient;  // a wait that lasts kShortPatienceNs counts as an abort
+
+  void request_abort() { std::atomic_ref(abort).store(1, std::memory_order_relaxed); }
+
+  void update(std::uint64_t gone_now, bool impatient_now) {
+    std::atomic_ref(gone).store(gone_now, std::memory_order_release);
+    std::atomic_ref(impatient).store(impatient_now ? 1 : 0, std::memory_order_relaxed);
+  }
+};
+
+inline constexpr std::uint64_t kShortPatienceNs = 1'000'000'000;
+
 /// Shared between a rank's lanes and its host thread. For a GPU it lies in mapped host memory.
 struct Mailbox {
-  std::uint64_t abort;   // set by the host
+  Alarms alarms;
   std::uint64_t filled;  // set by a lane, after the report
   Report report;
 };
@@ -54,6 +70,15 @@ inline std::string name_ranks(std::uint64_t ranks) {
   }
   return text;
 }
+
+/// Board::settle says what became of the ranks.
+struct RanksGone : PeerError {
+  RanksGone(const std::string& before, std::uint64_t gone)
+      : PeerError(before + name_ranks(gone) + " cannot take part"), context(before), ranks(gone) {}
+
+  std::string context;
+  std::uint64_t ranks;
+};
 
 using Timeout = std::chrono::nanoseconds;
 
@@ -86,6 +111,8 @@ inline std::string quote_timeout(Timeout timeout) {
     case Cause::kOverlap:
       throw MismatchError(join(failed, "two calls of the group ran at once on rank ", witness,
                                ". Order a CUDA graph's replay after the group's earlier calls, and before its next"));
+    case Cause::kGone:
+      throw RanksGone(failed, std::uint64_t{1} << report.notice.other);
     case Cause::kAbort:
     case Cause::kNone:
       break;
@@ -96,7 +123,5 @@ inline std::string quote_timeout(Timeout timeout) {
 inline void raise_if_failed(Mailbox& mailbox, int rank) {
   if (std::atomic_ref(mailbox.filled).load(std::memory_order_acquire) != 0) raise(mailbox.report, rank);
 }
-
-inline void request_abort(Mailbox& mailbox) { std::atomic_ref(mailbox.abort).store(1, std::memory_order_relaxed); }
 
 }  // namespace yali::detail

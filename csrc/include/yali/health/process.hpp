@@ -1,0 +1,66 @@
+// What concerns the whole process: forks, interrupts, and errors that nobody has raised.
+#pragma once
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <mutex>
+#include <string>
+
+namespace yali::detail {
+
+class Process {
+ public:
+  /// Never destroyed, because watchdogs can outlive static objects.
+  static Process& self() {
+    static Process& process = *new Process;
+    return process;
+  }
+
+  /// Differs between a process and its forked children.
+  [[nodiscard]] unsigned generation() const { return generation_.load(std::memory_order_relaxed); }
+
+  /// While this says yes, every wait that lasts gives up. It is called on the watchdogs' threads.
+  std::atomic<bool (*)()> is_interrupted = nullptr;
+
+  /// While it is above zero, a program that ends well exits with status 1.
+  std::atomic<int> unraised_errors = 0;
+
+  void note_error(const std::string& message) {
+    const std::lock_guard lock(mutex_);
+    latest_error_ = {latest_error_.first + 1, message};
+  }
+
+  /// Its number, and its message.
+  [[nodiscard]] std::pair<std::size_t, std::string> latest_error() {
+    const std::lock_guard lock(mutex_);
+    return latest_error_;
+  }
+
+ private:
+  Process() {
+    pthread_atfork([] { self().mutex_.lock(); }, [] { self().mutex_.unlock(); },
+                   [] {
+                     self().mutex_.unlock();
+                     ++self().generation_;
+                     self().unraised_errors = 0;
+                   });
+    on_exit(
+        [](int status, void* /*argument*/) {
+          if (status != 0 || self().unraised_errors <= 0) return;
+          std::fputs("yali: exiting with status 1, because a call failed and nothing raised its error\n", stderr);
+          std::fflush(nullptr);
+          _exit(1);
+        },
+        nullptr);
+  }
+
+  std::atomic<unsigned> generation_ = 0;
+  std::mutex mutex_;
+  std::pair<std::size_t, std::string> latest_error_;
+};
+
+}  // namespace yali::detail
