@@ -139,15 +139,16 @@ def _strike(trial, device):
 def _interrupted(trial, rank, device):
     """The victim is interrupted while it waits for the others, who call only afterwards."""
     if rank != trial.victim:
-        store().wait(["struck"])
+        store().wait(["interrupted"])
         return
+    store().set("struck", str(time.monotonic() + 0.1))
     threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:
         dist.all_reduce(tensor := torch.ones(77, device=device))
         tensor.tolist()
         time.sleep(mortals.SECONDS)
     except KeyboardInterrupt:
-        store().set("struck", str(time.monotonic()))
+        store().set("interrupted", "")
 
 
 def _survive(rank, size, device, trial):

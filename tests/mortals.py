@@ -1,6 +1,7 @@
 """Fresh rank processes, any of which may die. They run without MPS, where killing one cannot harm the others."""
 
 import os
+import signal
 import tempfile
 import time
 import traceback
@@ -25,6 +26,7 @@ class Silent:
 
 def _live(rank, size, device, body, arguments, path, timeout, connection):
     os.environ["CUDA_MPS_PIPE_DIRECTORY"] = "/nonexistent"
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it ignored
     torch.set_num_threads(1)
     try:
         if device == "cuda":

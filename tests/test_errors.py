@@ -122,6 +122,20 @@ def test_a_mismatch_raises_on_every_rank_and_names_both_calls(ranks, device, odd
         assert f"rank 1 called {odd}" in message and f"rank 0 called {USUAL}" in message
 
 
+def _near_miss(rank, size, device, what):
+    tensor = torch.ones(409_600 if what == "count" and rank == 2 else 409_598, device=device)
+    with pytest.raises(dist.DistBackendError) as raised:
+        dist.broadcast(tensor, 1 if what == "root" and rank == 2 else 0)
+        settle(device)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(("what", "odd"), [("count", "409600 x float32, root 0"), ("root", "409598 x float32, root 1")])
+def test_a_slight_mismatch_raises_on_all_four_ranks(ranks, device, what, odd):
+    for message in ranks.run(4, _near_miss, device, what):
+        assert f"rank 2 called broadcast({odd})" in message and "called broadcast(409598 x float32, root 0)" in message
+
+
 def _absent_rank(rank, size, device, count, connected):
     group = new_group(timeout=1)
     tensor = torch.ones(count, device=device)

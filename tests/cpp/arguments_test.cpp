@@ -50,5 +50,20 @@ TEST(Arguments, AFailedConstructionGivesItsReason) {
   EXPECT_NE(Comm(0, 1).error().find("nvcc"), std::string::npos);
 }
 
+TEST(Setup, ARankOfAnotherVersionIsRefusedByName) {
+  // Rank 1 says what rank 0 says, but for its version.
+  struct Echo : Bootstrap {
+    [[nodiscard]] int rank() const override { return 0; }
+    [[nodiscard]] int size() const override { return 2; }
+    void publish(const std::string& /*topic*/, const std::string& /*message*/) override {}
+    void collect(const std::string& /*topic*/, Messages& messages) override {
+      std::string echo = messages[0].value_or("");
+      messages[1] = echo.replace(echo.find(kVersion), 1, "9");
+    }
+  };
+  const Comm comm(std::make_unique<Echo>());
+  EXPECT_NE(comm.error().find("and rank 1 runs 9"), std::string::npos) << comm.error();
+}
+
 }  // namespace
 }  // namespace yali::test

@@ -65,9 +65,11 @@ TEST(Messages, AWrongLengthOrTagIsAnError) {
   MPIComm lengths(MPI_COMM_WORLD, kPatience);
   MPIComm tags(MPI_COMM_WORLD, {.timeout = std::chrono::milliseconds(500)});
   send(lengths, data, 2, neighbour(1));
+  MPI_Barrier(MPI_COMM_WORLD);  // or one rank's error would reach another's send
   expect_error<MismatchError>("expects 4 bytes with tag 0, but rank", [&] { recv(lengths, data, 1, neighbour(-1)); });
   EXPECT_FALSE(lengths.ok());
   send(tags, data, neighbour(1), {.tag = 1});
+  MPI_Barrier(MPI_COMM_WORLD);
   expect_error<TimeoutError>("to send 8 bytes with tag 2", [&] { recv(tags, data, neighbour(-1), {.tag = 2}); });
 }
 
