@@ -29,7 +29,7 @@ class Decoder:
         width, self.heads = arguments.width, HEADS // ranks
 
         def weight(*shape: int, split: int | None = None) -> Tensor:
-            whole = torch.randn(shape, generator=generator) * shape[-1] ** -0.5
+            whole: Tensor = torch.randn(shape, generator=generator) * shape[-1] ** -0.5
             return (whole if split is None else whole.chunk(ranks, split)[rank]).contiguous().to(device)
 
         self.embedding = weight(VOCABULARY, width)

@@ -60,6 +60,32 @@ def test_a_rank_that_dies_before_a_new_group_is_made_is_named():
     mortals.run(3, _killed_before_joining)
 
 
+def _killed_while_waiting(rank, size, device, stage):
+    """Rank 1 comes only after rank 0 has raised."""
+    shared, tensor = store(), torch.ones(4, device=device)
+    if stage == "call":
+        dist.all_reduce(tensor)
+        settle(device)
+    meet("ready")
+    if stage == "meeting":
+        dist.destroy_process_group()
+    if rank == 1:
+        return shared.wait(["raised"])
+    if rank == 2:
+        threading.Timer(0.3, signal.raise_signal, [signal.SIGKILL]).start()
+    with pytest.raises(dist.DistBackendError, match=r"rank 2 was killed|share memory with rank 2 .* must be running"):
+        if stage == "meeting":
+            dist.init_process_group("yali", store=shared, rank=rank, world_size=size, timeout=mortals.LONG)
+        dist.all_reduce(tensor)
+        settle(device)
+    return shared.set("raised", "")
+
+
+@pytest.mark.parametrize("stage", ["meeting", "set-up", "call"])
+def test_a_rank_that_dies_while_another_is_late_is_named_without_waiting_for_that_one(device, stage):
+    mortals.run(3, _killed_while_waiting, device, stage)
+
+
 def _passed_on(rank, size, device):
     pairs = [new_group(members, 600) for members in ([0, 1], [1, 2])]
     meet("ready")
@@ -140,6 +166,21 @@ def _own_handler(rank, size, device):
 
 def test_a_program_that_handles_ctrl_c_itself_keeps_its_group():
     assert mortals.run(2, _own_handler) == [(2, ["handled"]), (2, [])]
+
+
+def _caught(rank, size, device):
+    dist.barrier()
+    if rank == 0:
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+    else:
+        time.sleep(1.5)
+    dist.all_reduce(total := torch.ones(1))
+    return total.item()
+
+
+def test_a_ctrl_c_that_was_caught_does_not_end_the_next_wait():
+    assert mortals.run(2, _caught) == [2, 2]
 
 
 class Meddling(torch.utils.data.Dataset):

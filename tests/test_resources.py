@@ -24,7 +24,10 @@ def _host_lifetime(rank, size, device):
     dist.all_reduce(torch.ones(3_000_000))
     assert host_workspaces() == size
     assert set(os.listdir("/dev/shm")) <= files
-    dist.destroy_process_group()
+    meet("counted")
+    work = dist.irecv(torch.ones(1), 0) if rank == 1 else dist.isend(torch.ones(1), 1) if rank == 0 else None
+    assert work is None or work.wait()
+    dist.destroy_process_group()  # while `work` still refers to it
     assert host_workspaces() == 0
 
 

@@ -25,6 +25,17 @@ class Closing {
     on_exit(await_all, nullptr);  // only now, so that it runs before CUDA's own handlers
   }
 
+  /// For a group that is still alive as Python ends, which need not destroy it.
+  static void close_at_exit(std::shared_ptr<yali::detail::Group> comm) {
+    const auto close_now = [](int status, void* argument) {
+      yali::detail::Group& group = **static_cast<std::shared_ptr<yali::detail::Group>*>(argument);
+      if (group.is_forked_copy()) return;
+      if (status != 0 && group.uses_gpu()) group.abort();
+      group.close();
+    };
+    on_exit(close_now, new std::shared_ptr(std::move(comm)));
+  }
+
  private:
   struct Entry {
     std::shared_ptr<yali::detail::Group> comm;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <pybind11/pybind11.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <yali/health/process.hpp>
@@ -13,6 +14,7 @@ class Interrupts {
  public:
   /// Needs the GIL. A program that handles SIGINT itself, now or later, is left alone.
   static void watch() {
+    state = kQuiet;
     const auto signal = pybind11::module_::import("signal");
     if (!signal.attr("getsignal")(SIGINT).is(signal.attr("default_int_handler"))) return;
     struct sigaction action {};
@@ -23,6 +25,11 @@ class Interrupts {
     pythons_handler = std::exchange(action.sa_handler, on_signal);
     sigaction(SIGINT, &action, nullptr);
     yali::detail::Process::self().is_interrupted = is_unanswered;
+  }
+
+  /// A call from the main thread shows that Python has run, and so has seen any earlier Ctrl-C.
+  static void note_call() {
+    if (state.load(std::memory_order_relaxed) != kQuiet && gettid() == getpid()) state = kQuiet;
   }
 
   /// For Python's exit.

@@ -8,6 +8,7 @@
 
 #include "arguments.hpp"
 #include "closing.hpp"
+#include "interrupts.hpp"
 #include "monitored_barrier.hpp"
 #include "sparse.hpp"
 #include "store_bootstrap.hpp"
@@ -81,6 +82,7 @@ void ProcessGroupYali::end_all_threads(bool after_error) {
     group->scheduler_->end_thread();
     group->comm_->messenger().flush();
     group->comm_->messenger().end_thread();
+    Closing::close_at_exit(group->comm_);
   }
 }
 
@@ -149,6 +151,7 @@ bool ProcessGroupYali::coalesce(Add add) {
 
 template <class Body>
 WorkPtr ProcessGroupYali::launch_collective(const CallInfo& call, const Route& route, Body body) {
+  Interrupts::note_call();
   ++collectives_;
   WorkPtr work = scheduler_->launch(call, route, std::move(body));
   if (work) coalesce([&](Coalesced& calls) { calls.works.push_back(work); });
@@ -304,6 +307,7 @@ WorkPtr ProcessGroupYali::barrier(const c10d::BarrierOptions& options) {
 }
 
 void ProcessGroupYali::monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) {
+  Interrupts::note_call();
   const auto timeout = options.timeout == c10d::kUnsetTimeout ? getBackendOptions()->timeout : options.timeout;
   with_torch_errors([&] { MonitoredBarrier(*comm_).pass(timeout, wait_all_ranks); });
 }
@@ -317,6 +321,7 @@ WorkPtr ProcessGroupYali::post(Message message) {
 }
 
 WorkPtr ProcessGroupYali::post(const std::vector<Message>& batch, c10::Device device) {
+  Interrupts::note_call();
   if (device.is_cpu()) return post_on_host(comm_, batch);
   const Route route{device, true, c10d::kUnsetTimeout, Route::channel(batch[0].peer.value_or(0), batch[0].sends)};
   return scheduler_->launch(describe(batch), route, [&batch](Group& comm, const Placement& where) {

@@ -75,6 +75,7 @@ class MessageWork final : public YaliWork {
   }
 
   bool wait(std::chrono::milliseconds timeout) override {
+    with_torch_errors([&] { comm_->check_not_forked(); });
     comm_->messenger().help_until([&] { return isCompleted(); });
     return YaliWork::wait(timeout);
   }
@@ -113,6 +114,7 @@ class HostWork final : public YaliWork {
   }
 
   bool wait(std::chrono::milliseconds timeout) override {
+    with_torch_errors([&] { comm_->check_not_forked(); });
     TORCH_CHECK_WITH(DistBackendError, !yali::detail::HostQueue::is_thread_of(queue_) || isCompleted(),
                      "yali: a future's callback cannot wait for a later call of its group, which starts after it");
     return YaliWork::wait(timeout);

@@ -90,7 +90,7 @@ class Group {
   void abort() {
     if (is_forked_copy()) return;
     const std::lock_guard lock(state_);
-    if (!failure_) mark_raised_locked();
+    mark_raised_locked();
     fail_locked(std::make_exception_ptr(AbortError(join("rank ", rank(), " aborted the group"))), nullptr);
   }
 
@@ -220,9 +220,11 @@ class Group {
     side.executor = std::move(executor);
     if (gpu) device_index_ = gpu->device;
     if (!gpu) host_connected_ = true;
-    if (!failure_) return;
-    side.executor->abort();  // the group failed meanwhile
-    std::rethrow_exception(failure_);
+    // A rank that failed during set-up had no workspaces to leave its notice in.
+    const std::exception_ptr failure = failure_ ? failure_ : roster_.board().failure();
+    if (!failure) return;
+    side.executor->abort();
+    std::rethrow_exception(failure);
   }
 
   /// On the watchdog's thread.
@@ -237,6 +239,10 @@ class Group {
     if (gpu_messenger_ && roster_.board().failure()) gpu_messenger_->alarms().request_abort();
     look_at_gpu_locked();
     look_at_messages_locked();
+    if (const std::uint64_t dead = failure_ ? 0 : roster_.board().died_in_a_call(); dead != 0) {
+      fail_locked(std::make_exception_ptr(RanksGone("a collective cannot end: ", dead)), nullptr);
+      failed_on_gpu_ = device_.executor != nullptr;
+    }
     if (failure_ && !raised_ && failed_on_gpu_) log_locked();
   }
 

@@ -110,7 +110,8 @@ class Roster {
   /// Maps memory that `rank` owns, with at least the given parts of it allocated.
   [[nodiscard]] HostMapping map(int rank, const SharedMemory::Handle& handle, std::size_t bytes,
                                 std::initializer_list<Range> allocated = {}) const {
-    return reach(rank, [&](const std::string& owner) { return SharedMemory::map(owner, handle, bytes, allocated); });
+    return reach(rank, members_[rank],
+                 [&](const std::string& owner) { return SharedMemory::map(owner, handle, bytes, allocated); });
   }
 
   /// Ends a set-up that is waiting for peers, from any thread.
@@ -153,9 +154,9 @@ class Roster {
 
   /// Calls body(the rank's folder in /proc).
   template <class Body>
-  auto reach(int rank, Body body) const -> decltype(body("")) {
+  auto reach(int rank, const Identity& identity, Body body) const -> decltype(body("")) {
     try {
-      return body(rank == rank_ ? "self" : join(members_[rank].pid));
+      return body(rank == rank_ ? "self" : join(identity.pid));
     } catch (const SetupError& error) {
       throw SetupError(join("cannot share memory with rank ", rank, " (", reason(error),
                             "). It must be running, as the same user and in the same PID namespace"));
@@ -165,21 +166,35 @@ class Roster {
   void check_reachable(std::uint64_t ranks) const {
     for (int rank = 0; rank < size_; ++rank) {
       if ((ranks & rank_bit(rank)) == 0) continue;
-      reach(rank, [&](const std::string& owner) { SharedMemory::locate(owner, members_[rank].inbox); });
+      reach(rank, members_[rank], [&](const std::string& owner) { SharedMemory::locate(owner, members_[rank].inbox); });
     }
   }
 
-  /// The error to raise if one of the `missing` ranks is known never to come, or null.
-  std::exception_ptr find_obstacle(const std::string& context, std::uint64_t missing, Timeout waited) {
+  /// Of the ranks that have said who they are, while others have not.
+  void check_arrivals(const Bootstrap::Messages& messages) const {
+    for (int rank = 0; rank < size_; ++rank) {
+      const std::string message = messages[rank].value_or("");
+      if (!message.starts_with(kSucceeded) || message.size() != 1 + sizeof(Identity)) continue;
+      Identity identity{};
+      std::memcpy(&identity, message.data() + 1, sizeof(identity));
+      reach(rank, identity, [&](const std::string& owner) { SharedMemory::locate(owner, identity.inbox); });
+    }
+  }
+
+  /// The error to raise if the round is known to be in vain, or null.
+  std::exception_ptr find_obstacle(const std::string& context, const Bootstrap::Messages& messages,
+                                   std::uint64_t missing, Timeout waited) {
     try {
       if (complete_) {
         if ((missing & board().gone()) != 0) throw RanksGone(context, missing & board().gone());
         return board().failure();
       }
-      if (!members_.empty() && waited > std::chrono::milliseconds(200)) check_reachable(missing);
+      // No rank can be done with the group yet, so whichever is gone is an obstacle.
+      if (waited > std::chrono::milliseconds(200))
+        members_.empty() ? check_arrivals(messages) : check_reachable(missing);
       for (int rank = 0; parent_ != nullptr && parent_->board != nullptr && rank < size_; ++rank) {
         const std::uint64_t there = rank_bit(parent_->ranks[rank]);
-        if ((missing & rank_bit(rank)) == 0 || (parent_->board->gone() & there) == 0) continue;
+        if ((parent_->board->gone() & there) == 0) continue;
         throw PeerError(context + "in the parent group, " + parent_->board->describe_first_to_go(there));
       }
       return nullptr;
@@ -203,7 +218,7 @@ class Roster {
       } catch (const std::exception& error) {
         // The likely cause is the death of a rank that served the others, which the watchdog will soon have seen.
         std::this_thread::sleep_for(std::chrono::milliseconds(250));
-        if (const auto obstacle = find_obstacle(context, missing, Clock::now() - start))
+        if (const auto obstacle = find_obstacle(context, messages, missing, Clock::now() - start))
           std::rethrow_exception(obstacle);
         throw SetupError(context + reason(error));
       }
@@ -213,7 +228,7 @@ class Roster {
       const Timeout waited = Clock::now() - start;
       // Looked for first, because a rank may publish its message and then go.
       const std::uint64_t suspects = missing;
-      const std::exception_ptr obstacle = find_obstacle(context, missing, waited);
+      const std::exception_ptr obstacle = find_obstacle(context, messages, missing, waited);
       through_bootstrap([&] { bootstrap_->collect(topic, messages); });
       for (int rank = 0; rank < size_; ++rank) missing &= messages[rank] ? ~rank_bit(rank) : ~std::uint64_t{0};
       if (missing == 0) return messages;

@@ -85,6 +85,10 @@ class Channels {
       syscall(SYS_futex, &theirs.rings, FUTEX_WAKE, 1, nullptr, nullptr, 0);
   }
 
+  void unmap() {
+    for (HostMapping& inbox : inboxes_) inbox.reset();
+  }
+
   // After a first read, one other thread may call these two at any time.
 
   std::uint32_t rings() { return std::atomic_ref(inbox(roster_.rank()).rings).load(); }

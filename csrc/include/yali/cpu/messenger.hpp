@@ -38,11 +38,13 @@ class Messenger {
 
   ~Messenger() { close(); }
 
-  /// Fails every transfer, now and later, and ends the thread.
+  /// Fails every transfer, now and later, ends the thread and gives up the channels.
   void close() {
     abort();
     progress();
     end_thread();
+    const std::lock_guard lock(mutex_);
+    channels_.unmap();
   }
 
   /// Gives sends that nobody has waited for a short while to end.
@@ -59,6 +61,7 @@ class Messenger {
 
   /// Posting a transfer or waiting for one starts it again.
   void end_thread() {
+    const std::lock_guard one_at_a_time(ending_);
     std::unique_lock lock(mutex_);
     std::thread thread = std::move(thread_);
     if (!thread.joinable()) return;
@@ -289,6 +292,7 @@ class Messenger {
   Roster& roster_;
   int rank_;
   Channels channels_;
+  std::mutex ending_;
   std::mutex mutex_;
   std::list<Pending> pending_;  // in the order of posting
   std::list<Arrival> arrivals_;

@@ -65,6 +65,22 @@ class Board {
   /// A bit for each rank that will never do more than it has done.
   [[nodiscard]] std::uint64_t gone() const { return gone_; }
 
+  /// The dead ranks whose last collective some other rank has not even started, so that it cannot have ended.
+  /// A lane that waits for the late rank would not notice them.
+  [[nodiscard]] std::uint64_t died_in_a_call() const {
+    std::uint64_t ranks = 0;
+    for (int dead = 0; dead < ranks_; ++dead) {
+      if (page_.ranks[dead].state != State::kDead) continue;
+      for (int other = 0; other < ranks_; ++other) {
+        const auto is_behind = [&](int side) {
+          return page_.ranks[other].last[side].count < page_.ranks[dead].last[side].count;
+        };
+        if (is_behind(0) || is_behind(1)) ranks |= rank_bit(dead);
+      }
+    }
+    return ranks;
+  }
+
   /// One thread at a time for each type of device.
   void note_call(const Fingerprint& call, bool on_gpu) {
     LastCall& last = mine().last[on_gpu ? 1 : 0];
@@ -91,12 +107,15 @@ class Board {
     return make_error(kind, message);
   }
 
-  /// "rank 2 was killed", with whatever else is known. It blames a rank of `needed`, unless another died before it.
+  /// "rank 2 was killed", with whatever else is known. It blames a rank of `needed`, unless another died just before.
   [[nodiscard]] std::string describe_first_to_go(std::uint64_t needed) const {
+    // A launcher soon kills the others. A rank that went long ago had more likely finished.
+    constexpr Timeout kAftermath = std::chrono::seconds(5);
     int first = std::countr_zero(needed);
+    const std::int64_t lately = page_.ranks[first].heartbeat - kAftermath.count();
     for (int rank = 0; rank < ranks_; ++rank) {
       const Entry& entry = page_.ranks[rank];
-      const bool counts = (needed & rank_bit(rank)) != 0 || entry.state == State::kDead;
+      const bool counts = (needed & rank_bit(rank)) != 0 || (entry.state == State::kDead && entry.heartbeat > lately);
       if (counts && entry.heartbeat < page_.ranks[first].heartbeat) first = rank;
     }
     const Entry& entry = page_.ranks[first];

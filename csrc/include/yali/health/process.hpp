@@ -51,7 +51,8 @@ class Process {
     on_exit(
         [](int status, void* /*argument*/) {
           if (status != 0 || self().unraised_errors <= 0) return;
-          std::fputs("yali: exiting with status 1, because a call failed and nothing raised its error\n", stderr);
+          std::fprintf(stderr, "yali: exiting with status 1, because nothing raised an error. The latest: %s\n",
+                       self().latest_error().second.c_str());
           std::fflush(nullptr);
           _exit(1);
         },
