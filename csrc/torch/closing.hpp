@@ -26,14 +26,15 @@ class Closing {
   }
 
   /// For a group that is still alive as Python ends, which need not destroy it.
-  static void close_at_exit(std::shared_ptr<yali::detail::Group> comm) {
+  static void close_at_exit(const std::shared_ptr<yali::detail::Group>& comm) {
+    using Weak = std::weak_ptr<yali::detail::Group>;
     const auto close_now = [](int status, void* argument) {
-      yali::detail::Group& group = **static_cast<std::shared_ptr<yali::detail::Group>*>(argument);
-      if (group.is_forked_copy()) return;
-      if (status != 0 && group.uses_gpu()) group.abort();
-      group.close();
+      const auto group = std::unique_ptr<Weak>(static_cast<Weak*>(argument))->lock();
+      if (!group || group->is_forked_copy()) return;
+      if (status != 0 && group->uses_gpu()) group->abort();
+      group->close();
     };
-    on_exit(close_now, new std::shared_ptr(std::move(comm)));
+    on_exit(close_now, new Weak(comm));
   }
 
  private:

@@ -13,6 +13,7 @@
 #include "yali/cpu/queue.hpp"
 #include "yali/executor.hpp"
 #include "yali/gpu_runtime.hpp"
+#include "yali/health/verdict.hpp"
 #include "yali/options.hpp"
 
 namespace yali::detail {
@@ -65,14 +66,14 @@ class Group {
     const std::lock_guard lock(state_);
     look_at_gpu_locked();
     look_at_messages_locked();
-    if (failure_) raise_locked();
+    if (verdict_.error()) raise_locked();
   }
 
   /// The program has been given the group's error.
   void mark_raised() {
     if (is_forked_copy()) return;
     const std::lock_guard lock(state_);
-    mark_raised_locked();
+    verdict_.mark_raised();
   }
 
   void check_usable() {
@@ -90,7 +91,7 @@ class Group {
   void abort() {
     if (is_forked_copy()) return;
     const std::lock_guard lock(state_);
-    mark_raised_locked();
+    verdict_.mark_raised();
     fail_locked(std::make_exception_ptr(AbortError(join("rank ", rank(), " aborted the group"))), nullptr);
   }
 
@@ -118,7 +119,7 @@ class Group {
     }
     std::unique_lock lock(state_);
     look_at_gpu_locked();
-    if (failure_ && !raised_) log_locked();
+    verdict_.log_unless_raised(rank());
     std::unique_ptr<GpuMessenger> gpu_messenger = std::move(gpu_messenger_);
     const std::unique_ptr<Executor> executors[] = {std::move(host_.executor), std::move(device_.executor)};
     lock.unlock();
@@ -221,7 +222,7 @@ class Group {
     if (gpu) device_index_ = gpu->device;
     if (!gpu) host_connected_ = true;
     // A rank that failed during set-up had no workspaces to leave its notice in.
-    const std::exception_ptr failure = failure_ ? failure_ : roster_.board().failure();
+    const std::exception_ptr failure = verdict_.error() ? verdict_.error() : roster_.board().failure();
     if (!failure) return;
     side.executor->abort();
     std::rethrow_exception(failure);
@@ -239,25 +240,25 @@ class Group {
     if (gpu_messenger_ && roster_.board().failure()) gpu_messenger_->alarms().request_abort();
     look_at_gpu_locked();
     look_at_messages_locked();
-    if (const std::uint64_t dead = failure_ ? 0 : roster_.board().died_in_a_call(); dead != 0) {
+    if (const std::uint64_t dead = verdict_.error() ? 0 : roster_.board().died_in_a_call(); dead != 0) {
       fail_locked(std::make_exception_ptr(RanksGone("a collective cannot end: ", dead)), nullptr);
       failed_on_gpu_ = device_.executor != nullptr;
     }
-    if (failure_ && !raised_ && failed_on_gpu_) log_locked();
+    if (failed_on_gpu_) verdict_.log_unless_raised(rank());
   }
 
   void look_at_messages_locked() {
-    if (failure_) return;
+    if (verdict_.error()) return;
     try {
       messenger_.check();
     } catch (const Error&) {
-      raised_ = true;  // by whoever waits for the message. A receive that nobody waits for is no loss.
+      verdict_.mark_raised();  // by whoever waits for the message
       fail_locked(std::current_exception(), nullptr);
     }
   }
 
   void look_at_gpu_locked() {
-    if (failure_) return;
+    if (verdict_.error()) return;
     const Side* told = nullptr;
     try {
       if (gpu_messenger_) gpu_messenger_->check();
@@ -269,42 +270,17 @@ class Group {
     }
   }
 
-  static bool is_abort(const std::exception_ptr& failure) {
-    try {
-      std::rethrow_exception(failure);
-    } catch (const std::exception& error) {
-      return dynamic_cast<const AbortError*>(&error) != nullptr;
-    }
-  }
-
-  [[nodiscard]] std::string describe_failure() const {
-    try {
-      std::rethrow_exception(failure_);
-    } catch (const std::exception& error) {
-      return reason(error);
-    }
-  }
-
-  void log_locked() {
-    if (!std::exchange(logged_, true)) std::fprintf(stderr, "yali: rank %d: %s\n", rank(), describe_failure().c_str());
-  }
-
-  void mark_raised_locked() {
-    if (!std::exchange(raised_, true) && failure_) --Process::self().unraised_errors;
-  }
-
   [[noreturn]] void raise_locked() {
-    if (!HostQueue::is_thread_of_any()) mark_raised_locked();
-    std::rethrow_exception(failure_);
+    if (!HostQueue::is_thread_of_any()) verdict_.mark_raised();
+    std::rethrow_exception(verdict_.error());
   }
 
   /// Peers may be waiting on either side. A side whose own lanes failed has told them already.
   void fail_locked(const std::exception_ptr& failure, const Side* told) {
-    if (failure_) return;
-    failure_ = roster_.board().settle(failure);
+    if (verdict_.error()) return;
     // A wait that was cut short has been given up on purpose.
-    if (roster_.is_impatient() && is_abort(failure)) raised_ = true;
-    if (!raised_) ++Process::self().unraised_errors;
+    if (roster_.is_impatient() && is_abort(failure)) verdict_.mark_raised();
+    verdict_.fail(roster_.board().settle(failure));
     roster_.abort();
     messenger_.abort();
     if (gpu_messenger_) gpu_messenger_->alarms().request_abort();
@@ -322,10 +298,8 @@ class Group {
   std::atomic<int> device_index_ = -1;
   std::atomic<bool> closed_ = false;
   std::mutex state_;  // never held while waiting for a peer
-  std::exception_ptr failure_;
+  Verdict verdict_;
   bool failed_on_gpu_ = false;
-  bool raised_ = false;
-  bool logged_ = false;
   std::mutex gpu_messages_;
   std::unique_ptr<GpuMessenger> gpu_messenger_;  // changes only under both `gpu_messages_` and `state_`
   Side host_;

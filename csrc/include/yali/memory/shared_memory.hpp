@@ -63,7 +63,7 @@ class SharedMemory {
 
   /// The path to open. `owner` is a folder of /proc.
   static std::string locate(const std::string& owner, const Handle& handle) {
-    const std::string path = join("/proc/", owner, "/fd/", handle.descriptor);
+    std::string path = join("/proc/", owner, "/fd/", handle.descriptor);
     std::error_code error;
     const std::string target = std::filesystem::read_symlink(path, error).string();
     if (error) throw SetupError(join(path, ": ", error.message()));

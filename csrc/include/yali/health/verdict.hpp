@@ -1,0 +1,52 @@
+// A group's failure on this rank, and whether the program has been told of it.
+#pragma once
+
+#include <exception>
+#include <utility>
+
+#include "yali/error.hpp"
+#include "yali/health/process.hpp"
+
+namespace yali::detail {
+
+inline bool is_abort(const std::exception_ptr& failure) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const std::exception& error) {
+    return dynamic_cast<const AbortError*>(&error) != nullptr;
+  }
+}
+
+/// One thread at a time.
+class Verdict {
+ public:
+  /// Null until the group has failed.
+  [[nodiscard]] const std::exception_ptr& error() const { return error_; }
+
+  /// At most once.
+  void fail(const std::exception_ptr& error) {
+    error_ = error;
+    if (!raised_) ++Process::self().unraised_errors;
+  }
+
+  /// Before or after the failure.
+  void mark_raised() {
+    if (!std::exchange(raised_, true) && error_) --Process::self().unraised_errors;
+  }
+
+  void log_unless_raised(int rank) {
+    if (!error_ || raised_ || std::exchange(logged_, true)) return;
+    try {
+      std::rethrow_exception(error_);
+    } catch (const std::exception& error) {
+      std::fprintf(stderr, "yali: rank %d: %s\n", rank, reason(error).c_str());
+    }
+  }
+
+ private:
+  std::exception_ptr error_;
+  bool raised_ = false;
+  bool logged_ = false;
+};
+
+}  // namespace yali::detail
