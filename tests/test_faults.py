@@ -1,5 +1,6 @@
 """Ranks that die, leave, fork or are interrupted, and what a job leaves behind."""
 
+import contextlib
 import os
 import re
 import resource
@@ -63,9 +64,12 @@ def test_a_rank_that_dies_before_a_new_group_is_made_is_named():
 def _killed_while_waiting(rank, size, device, stage):
     """Rank 1 comes only after rank 0 has raised."""
     shared, tensor = store(), torch.ones(4, device=device)
-    if stage == "call":
+    if stage in ("call", "replay"):
         dist.all_reduce(tensor)
         settle(device)
+    if stage == "replay":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            dist.all_reduce(tensor)
     meet("ready")
     if stage == "meeting":
         dist.destroy_process_group()
@@ -76,7 +80,7 @@ def _killed_while_waiting(rank, size, device, stage):
     with pytest.raises(dist.DistBackendError, match=r"rank 2 was killed|share memory with rank 2 .* must be running"):
         if stage == "meeting":
             dist.init_process_group("yali", store=shared, rank=rank, world_size=size, timeout=mortals.LONG)
-        dist.all_reduce(tensor)
+        graph.replay() if stage == "replay" else dist.all_reduce(tensor)
         settle(device)
     return shared.set("raised", "")
 
@@ -84,6 +88,34 @@ def _killed_while_waiting(rank, size, device, stage):
 @pytest.mark.parametrize("stage", ["meeting", "set-up", "call"])
 def test_a_rank_that_dies_while_another_is_late_is_named_without_waiting_for_that_one(device, stage):
     mortals.run(3, _killed_while_waiting, device, stage)
+
+
+@pytest.mark.gpu
+def test_a_rank_that_dies_in_a_replay_is_named_without_waiting_for_a_late_one():
+    mortals.run(3, _killed_while_waiting, "cuda", "replay")
+
+
+def _full_gpu(rank, size, device):
+    dist.all_reduce(tensor := torch.ones(1, device=device))
+    group, ballast = new_group(), []
+    meet("ready")
+    for length in (1 << 30, 1 << 24, 1 << 20) if rank == 1 else ():
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while True:
+                ballast.append(torch.empty(length, dtype=torch.uint8, device=device))
+    meet("full")
+    with pytest.raises(dist.DistBackendError, match=r"on rank \d: cannot allocate \d+ bytes of GPU memory"):
+        dist.all_reduce(tensor, group=group)
+    ballast.clear()
+    torch.cuda.empty_cache()
+    meet("emptied")
+    dist.all_reduce(tensor, group=new_group())
+    return tensor.item()
+
+
+@pytest.mark.gpu
+def test_a_gpu_without_room_for_the_workspace_fails_every_rank_and_no_later_group():
+    assert mortals.run(2, _full_gpu, "cuda") == [4, 4]
 
 
 def _passed_on(rank, size, device):
@@ -150,6 +182,24 @@ def _destroyed_in_a_wait(rank, size, device):
 
 def test_destroying_a_group_does_not_wait_for_a_late_peer(device):
     mortals.run(2, _destroyed_in_a_wait, device)
+
+
+def _destroyed_behind_a_kernel(rank, size, device):
+    dist.all_reduce(tensor := torch.ones(4, device=device))
+    shared = store()
+    if rank == 1:
+        return shared.wait(["returned"], timedelta(seconds=30))
+    dist.all_reduce(tensor)
+    work = dist.barrier(async_op=True)
+    dist.destroy_process_group()
+    with pytest.raises(dist.DistBackendError, match="rank 0 aborted"):
+        work.wait()
+    return shared.set("returned", "")
+
+
+@pytest.mark.gpu
+def test_destroying_a_group_ends_a_barrier_that_waits_for_a_kernel():
+    mortals.run(2, _destroyed_behind_a_kernel, "cuda")
 
 
 def _own_handler(rank, size, device):

@@ -111,6 +111,25 @@ if rank == 1:
     assert (careless.returncode, careful.returncode) == (1, 0)
 
 
+@pytest.mark.parametrize("loses_a_collective", [False, True])
+def test_a_forgotten_receive_is_no_error_and_excuses_no_other(loses_a_collective, tmp_path):
+    program = f"""
+import sys, time, datetime, torch, torch.distributed as dist
+rank = int(sys.argv[1])
+dist.init_process_group("yali", "file://{tmp_path}/store", datetime.timedelta(seconds=60), 2, rank)
+dist.barrier()
+if rank == 0:
+    work = dist.irecv(torch.ones(1), 1)
+    while not work.is_completed():
+        time.sleep(0.01)
+    time.sleep(0.2)
+    if {loses_a_collective}:
+        dist.all_reduce(torch.ones(1), async_op=True)
+"""
+    processes = [subprocess.Popen([sys.executable, "-c", program, str(rank)]) for rank in range(2)]
+    assert [process.wait(timeout=120) for process in processes] == [int(loses_a_collective), 0]
+
+
 def test_torchrun_restarts_a_job_whose_rank_was_killed(tmp_path):
     script = tmp_path / "unlucky.py"
     script.write_text("""

@@ -43,7 +43,10 @@ class FlatBatch {
     for (std::size_t index = 0; index < batch.size(); ++index) {
       const Message& message = batch[index];
       Flat& flat = flats_[index];
-      if (message.sends && is_received_into(flat, batch)) flat = Flat(message.tensors[0], Flat::Use::kRead, true);
+      if (is_received_into(flat, batch)) {
+        TORCH_CHECK_VALUE(message.sends, "yali: two receives of a batch got tensors that overlap");
+        flat = Flat(message.tensors[0], Flat::Use::kRead, /*must_copy=*/true);
+      }
       transfers.push_back({message.sends,
                            message.peer.value_or(yali::detail::kAnyPeer),
                            {yali::detail::Envelope::kMessage, message.tag},
@@ -60,12 +63,11 @@ class FlatBatch {
   std::vector<yali::detail::Transfer> transfers;
 
  private:
-  [[nodiscard]] bool is_received_into(const Flat& sent, std::span<const Message> batch) const {
+  [[nodiscard]] bool is_received_into(const Flat& flat, std::span<const Message> batch) const {
     for (std::size_t index = 0; index < batch.size(); ++index) {
       const Flat& other = flats_[index];
-      if (!batch[index].sends && yali::detail::overlap(sent.data(), sent.bytes(), other.data(), other.bytes())) {
-        return true;
-      }
+      if (batch[index].sends || &other == &flat) continue;
+      if (yali::detail::overlap(flat.data(), flat.bytes(), other.data(), other.bytes())) return true;
     }
     return false;
   }

@@ -301,7 +301,7 @@ WorkPtr ProcessGroupYali::barrier(const c10d::BarrierOptions& options) {
   }
   return launch_collective({OpType::BARRIER, "yali:barrier", {}, {}}, {at::kCPU, options.asyncOp, options.timeout},
                            [gpu_work](Group& comm, const Placement& where) {
-                             if (gpu_work) gpu_work->synchronize();
+                             if (gpu_work) comm.await_gpu([&] { return gpu_work->query(); });
                              comm.run(yali::detail::Call{}, where);
                            });
 }

@@ -81,6 +81,18 @@ class Group {
     if (closed_) throw AbortError("the group was destroyed");
   }
 
+  /// Polls until has_passed() says that earlier GPU work has ended. It gives up like any other wait of the host's.
+  template <class HasPassed>
+  void await_gpu(HasPassed has_passed) {
+    const auto start = std::chrono::steady_clock::now();
+    while (!has_passed()) {
+      const Timeout waited = std::chrono::steady_clock::now() - start;
+      if (waited >= Timeout(kShortPatienceNs) && roster_.is_impatient()) abort();
+      check();
+      if (waited > std::chrono::milliseconds(1)) std::this_thread::sleep_for(std::chrono::microseconds(50));
+    }
+  }
+
   /// Makes a stream of the group's GPU wait for the GPU calls made so far, graph replays aside.
   void follow(CudaStream stream) {
     const std::lock_guard lock(device_.calls);
@@ -252,13 +264,12 @@ class Group {
     try {
       messenger_.check();
     } catch (const Error&) {
-      verdict_.mark_raised();  // by whoever waits for the message
-      fail_locked(std::current_exception(), nullptr);
+      spread_locked(std::current_exception(), nullptr);
     }
   }
 
   void look_at_gpu_locked() {
-    if (verdict_.error()) return;
+    if (verdict_.has_lost_result()) return;
     const Side* told = nullptr;
     try {
       if (gpu_messenger_) gpu_messenger_->check();
@@ -275,8 +286,13 @@ class Group {
     std::rethrow_exception(verdict_.error());
   }
 
-  /// Peers may be waiting on either side. A side whose own lanes failed has told them already.
   void fail_locked(const std::exception_ptr& failure, const Side* told) {
+    spread_locked(failure, told);
+    verdict_.note_lost_result();
+  }
+
+  /// Peers may be waiting on either side. A side whose own lanes failed has told them already.
+  void spread_locked(const std::exception_ptr& failure, const Side* told) {
     if (verdict_.error()) return;
     // A wait that was cut short has been given up on purpose.
     if (roster_.is_impatient() && is_abort(failure)) verdict_.mark_raised();

@@ -99,9 +99,7 @@ class Roster {
   void hurry(bool hurried) { hurried_ = hurried; }
 
   [[nodiscard]] bool is_impatient() const {
-    if (watchdog_) return hurried_ || watchdog_->is_interrupted();
-    const auto ask = Process::self().is_interrupted.load();
-    return ask != nullptr && ask();
+    return watchdog_ ? hurried_ || watchdog_->is_interrupted() : Process::self().is_interrupted();
   }
 
   /// Later set-ups use this bootstrap.
@@ -133,8 +131,7 @@ class Roster {
     for (int rank = 0; rank < size_; ++rank) {
       const std::string& theirs = *messages[rank];
       if (theirs.starts_with(kFailed)) throw SetupError(join("set-up failed on rank ", rank, ": ", theirs.substr(1)));
-      if (theirs.size() != 1 + sizeof(Result)) throw SetupError(join("rank ", rank, " runs another version of Yali"));
-      std::memcpy(&results[rank], theirs.data() + 1, sizeof(Result));
+      if (!decode(theirs, results[rank])) throw SetupError(join("rank ", rank, " runs another version of Yali"));
     }
     return results;
   }
@@ -163,21 +160,27 @@ class Roster {
     }
   }
 
+  template <class Result>
+  static bool decode(const std::string& message, Result& result) {
+    if (!message.starts_with(kSucceeded) || message.size() != 1 + sizeof(Result)) return false;
+    std::memcpy(&result, message.data() + 1, sizeof(Result));
+    return true;
+  }
+
+  void probe(int rank, const Identity& identity) const {
+    reach(rank, identity, [&](const std::string& owner) { SharedMemory::locate(owner, identity.inbox); });
+  }
+
   void check_reachable(std::uint64_t ranks) const {
     for (int rank = 0; rank < size_; ++rank) {
-      if ((ranks & rank_bit(rank)) == 0) continue;
-      reach(rank, members_[rank], [&](const std::string& owner) { SharedMemory::locate(owner, members_[rank].inbox); });
+      if ((ranks & rank_bit(rank)) != 0) probe(rank, members_[rank]);
     }
   }
 
   /// Of the ranks that have said who they are, while others have not.
   void check_arrivals(const Bootstrap::Messages& messages) const {
     for (int rank = 0; rank < size_; ++rank) {
-      const std::string message = messages[rank].value_or("");
-      if (!message.starts_with(kSucceeded) || message.size() != 1 + sizeof(Identity)) continue;
-      Identity identity{};
-      std::memcpy(&identity, message.data() + 1, sizeof(identity));
-      reach(rank, identity, [&](const std::string& owner) { SharedMemory::locate(owner, identity.inbox); });
+      if (Identity identity{}; decode(messages[rank].value_or(""), identity)) probe(rank, identity);
     }
   }
 

@@ -65,7 +65,7 @@ class Block {
     std::uint64_t awaited = 0;
     const auto ready = [&] { return (awaited = pending()) == 0; };
     ok_ = ok_ && poll_until(ready, [&](std::uint64_t waited_ns, std::uint32_t gone) {
-            return judge(link, {awaited, waited_ns, gone});
+            return judge(link, {awaited, waited_ns, gone, /*greets_at_once=*/true});
           });
   }
 

@@ -82,9 +82,14 @@ class Connection {
     const BesideCapture beside_capture;
     std::optional<OnDevice> on_device;
     const std::vector<GpuFacts> gpus = roster.agree("GPU", timeout, [&] {
-      on_device.emplace(device);
-      stream_ = make_stream();
-      loaded_ = load_kernels();
+      try {
+        on_device.emplace(device);
+        stream_ = make_stream();
+        loaded_ = load_kernels();
+      } catch (const OutOfMemory& error) {
+        throw Error(join("cannot allocate ", kMostGpuMemory,
+                         " bytes of GPU memory, which is the most that a group needs (", reason(error), ")"));
+      }
       return describe_gpu(device, loaded_, ranks_on_machine);
     });
     setting_ = device_setting(roster.size(), budget_of(gpus));

@@ -10,10 +10,16 @@
 
 namespace yali::detail::cuda {
 
+struct OutOfMemory : Error {
+  using Error::Error;
+};
+
 inline void check(cudaError_t result, std::string_view action) {
   if (result == cudaSuccess) return;
   cudaGetLastError();  // or the program's next check would take this error for its own
-  throw Error(join("cannot ", action, ": ", cudaGetErrorString(result)));
+  const std::string message = join("cannot ", action, ": ", cudaGetErrorString(result));
+  if (result == cudaErrorMemoryAllocation) throw OutOfMemory(message);
+  throw Error(message);
 }
 
 /// Asks the driver, which the runtime can reach without the program linking to it.

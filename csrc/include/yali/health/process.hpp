@@ -24,7 +24,12 @@ class Process {
   [[nodiscard]] unsigned generation() const { return generation_.load(std::memory_order_relaxed); }
 
   /// While this says yes, every wait that lasts gives up. It is called on the watchdogs' threads.
-  std::atomic<bool (*)()> is_interrupted = nullptr;
+  std::atomic<bool (*)()> interrupt_hook = nullptr;
+
+  [[nodiscard]] bool is_interrupted() const {
+    const auto ask = interrupt_hook.load();
+    return ask != nullptr && ask();
+  }
 
   /// While it is above zero, a program that ends well exits with status 1.
   std::atomic<int> unraised_errors = 0;

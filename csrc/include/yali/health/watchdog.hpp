@@ -54,8 +54,7 @@ class Watchdog {
       is_last = changed_.wait_for(lock, kRound, [&] { return leaving_; });
       Process& process = Process::self();
       if (const auto [number, message] = process.latest_error(); number > earlier_errors_) board_.note_error(message);
-      const auto ask = process.is_interrupted.load();
-      interrupted_ = ask != nullptr && ask();
+      interrupted_ = process.is_interrupted();
       board_.look_around();
       if (each_round_) each_round_();
     }

@@ -14,6 +14,8 @@ struct Suspicion {
   std::uint64_t waited_ns = 0;
   // Alarms::gone as it was before the last poll. A rank that went later may have done its part in between.
   std::uint64_t gone = 0;
+  // A GPU greets all peers in one instruction. While one rank has not greeted, no other can have ended the call.
+  bool greets_at_once = false;
   bool overlapped = false;
 };
 
@@ -69,7 +71,8 @@ YALI_SHARED bool gives_up(const Link& link, const Suspicion& suspicion) {
       theirs = greeting;
     }
   }
-  const std::uint64_t lost = (missing | suspicion.awaited) & suspicion.gone;
+  const bool needs_all = missing != 0 && suspicion.greets_at_once;
+  const std::uint64_t lost = (needs_all ? ~std::uint64_t{0} : missing | suspicion.awaited) & suspicion.gone;
   // A rank that never came is to blame, rather than one that cannot relay without it.
   if (missing == 0 || suspicion.awaited == 0) missing = suspicion.awaited;
 

@@ -12,6 +12,8 @@ namespace yali::detail {
 
 inline constexpr std::uint32_t kKiB = 1024;
 
+inline constexpr std::size_t kMostGpuMemory = 64 << 20;
+
 /// A call takes one more lane for each so many bytes, until it has them all.
 inline constexpr std::uint32_t kFlashLaneBytes = 2 * kKiB;
 inline constexpr std::uint32_t kStreamLaneBytes = 4 * kKiB;
