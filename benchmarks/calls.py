@@ -18,10 +18,10 @@ class Data:
     As in nccl-tests, the size is that of the larger buffer, which holds a part for each rank where there are parts.
     """
 
-    def __init__(self, count: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, buffer: Tensor) -> None:
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
-        self.input = torch.empty(count, dtype=dtype, device=device)
-        self.part = count // self.ranks
+        self.input = buffer
+        self.part = len(buffer) // self.ranks
         generator = torch.Generator().manual_seed(0)
         self._patterns = torch.randint(-4, 5, (self.ranks, PERIOD), generator=generator).to(self.input)
 
@@ -30,6 +30,9 @@ class Data:
         pattern = self._patterns.sum(0) if rank is None else self._patterns[rank]
         count = len(self.input) if count is None else count
         return pattern.roll(-(part * self.part % PERIOD)).repeat(count // PERIOD + 1)[:count]
+
+    def total(self) -> Tensor:
+        return self.of(None)
 
     def from_each(self, part: int) -> Tensor:
         return torch.cat([self.of(rank, self.part, part) for rank in range(self.ranks)])
@@ -46,15 +49,16 @@ class Call:
     run: Callable[[Any], object]  # takes the group
     result: Tensor | None  # None on a rank that gets nothing
     expected: Callable[[], Tensor]
+    capturable: bool = True  # if not, it is timed eagerly in every mode
 
 
 def all_reduce(data: Data) -> Call:
-    return Call(lambda group: dist.all_reduce(data.input, group=group), data.input, lambda: data.of(None))
+    return Call(lambda group: dist.all_reduce(data.input, group=group), data.input, data.total)
 
 
 def reduce(data: Data) -> Call:
     result = data.input if data.rank == ROOT else None
-    return Call(lambda group: dist.reduce(data.input, ROOT, group=group), result, lambda: data.of(None))
+    return Call(lambda group: dist.reduce(data.input, ROOT, group=group), result, data.total)
 
 
 def broadcast(data: Data) -> Call:

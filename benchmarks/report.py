@@ -1,27 +1,58 @@
-"""The benchmark's targets, table and plot."""
+"""The benchmarks' targets and tables."""
 
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
-
-from matplotlib.figure import Figure
 
 KIB, MIB = 1 << 10, 1 << 20
 LARGEST_WORKSPACE = 64 * MIB
 MODE_NAMES = {"eager": "eager", "graph": "graph replay"}
+REGISTERED_PEERS = {"window": "NCCL's window", "one_shot": "symmetric one-shot", "two_shot": "symmetric two-shot"}
+FASTER_FROM_1_MIB = {"all_gather", "reduce_scatter", "all_to_all", "all_to_all_splits", "broadcast"}
 
 Run = dict[str, Any]
+Row = dict[str, Any]
 
 
-def target(device: str, row: dict[str, Any]) -> float:
-    """How many times as fast as the peer Yali should be."""
-    mode, size = row["mode"], row["bytes"]
-    if row["call"] != "all_reduce":
+def target(device: str, row: Row) -> float:
+    """How many times as fast as NCCL or Gloo Yali should be."""
+    if "step" in row:
         return 1
+    if row["call"] == "all_reduce_rms_norm":
+        return 2 if device == "cuda" else 1
+    size = row["bytes"]
+    if row["call"] != "all_reduce":
+        return 1.5 if device == "cuda" and row["call"] in FASTER_FROM_1_MIB and size >= MIB else 1
     if device == "cpu":
-        return 10 if size <= 64 * KIB else 2
-    if size <= 64 * KIB:
-        return 2 if mode == "eager" else 1.5
-    return 1.2 if size <= 16 * MIB else 1
+        return 10 if size <= 64 * KIB else 3 if size >= MIB else 2
+    return 3 if row["mode"] == "eager" and size <= 64 * KIB else 2
+
+
+@dataclass
+class Comparison:
+    """Yali beside something other than NCCL or Gloo on a repeated, ordinary tensor."""
+
+    name: str
+    yali_us: float
+    other_us: float
+    target: float | None
+
+    @property
+    def ratio(self) -> float:
+        return self.other_us / self.yali_us
+
+
+def comparisons(row: Row) -> Iterator[Comparison]:
+    yali = row["yali"]["us"]
+    if registered := [(row[key]["us"], name) for key, name in REGISTERED_PEERS.items() if key in row]:
+        best, name = min(registered)
+        yield Comparison(f"beside {name}", yali, best, best / max(best + 1, best * 1.03))  # behind by 1 us or 3%
+    if "floor" in row:
+        yield Comparison("beside the memory floor", yali, row["floor"]["us"], 0.9)
+    if "peer" in (first := row.get("first_sight", {})):
+        yield Comparison("on first sight", first["yali"]["us"], first["peer"]["us"], 1.25)
+    if "mpi" in row:
+        yield Comparison("beside Open MPI", yali, row["mpi"]["us"], 2 if row["bytes"] >= MIB else None)
 
 
 def size_name(size: int) -> str:
@@ -31,68 +62,64 @@ def size_name(size: int) -> str:
     return f"{size} B"
 
 
+def case_name(row: Row) -> str:
+    if "step" in row:
+        return f"{row['step']}, {MODE_NAMES[row['mode']]}"
+    size = f"{row['tokens']} x {row['width']}" if "tokens" in row else size_name(row["bytes"])
+    return f"{row['call']}, {size} of {row['dtype']}, {MODE_NAMES[row['mode']]}"
+
+
+def missed_in(run: Run) -> Iterator[str]:
+    """A target whose peer is absent counts as missed."""
+    if run.get("first_call_bytes", 0) > LARGEST_WORKSPACE:
+        yield f"the first call took {run['first_call_bytes'] / MIB:.0f} MiB per rank"
+    if any("ratio" not in row for row in run["rows"]):
+        yield run["peer"]
+    for name, reason in run.get("absent", {}).items():
+        yield f"the peer {name} is absent: {reason}"
+    for row in run["rows"]:
+        if "ratio" in row and row["ratio"] < (wanted := target(run["device"], row)):
+            yield f"{case_name(row)}: {row['ratio']:.2f} instead of {wanted}"
+        for other in comparisons(row):
+            if other.target and other.ratio < other.target:
+                yield f"{case_name(row)}, {other.name}: {other.ratio:.3f} instead of {other.target:.3g}"
+        if row.get("first_sight", {}).get("zero_copy"):
+            yield f"{case_name(row)}, on first sight: not valid, because peers had mapped the buffer"
+
+
 def missed_targets(runs: list[Run]) -> list[str]:
-    missed = []
-    for run in runs:
-        if run["first_call_bytes"] > LARGEST_WORKSPACE:
-            missed.append(f"{run['label']}: the first call took {run['first_call_bytes'] / MIB:.0f} MiB per rank")
-        if any("ratio" not in row for row in run["rows"]):
-            missed.append(f"{run['label']}: {run['peer']}")
-            continue
-        for row in run["rows"]:
-            if row["ratio"] < (wanted := target(run["device"], row)):
-                case = f"{row['call']}, {size_name(row['bytes'])} of {row['dtype']}, {MODE_NAMES[row['mode']]}"
-                missed.append(f"{run['label']}: {case}: {row['ratio']:.2f} instead of {wanted}")
-    return missed
+    return [f"{run['label']}: {missed}" for run in runs for missed in missed_in(run)]
+
+
+def columns(row: Row) -> dict[str, str]:
+    """The headings of the figures that the row has for each library."""
+    if "step" not in row:
+        return {"us": "time (us)"} | ({"algbw_gbs": "algbw GB/s", "busbw_gbs": "busbw GB/s"} if "bytes" in row else {})
+    return {"ms": "ms per step", "loss": "loss"} if "ms" in row["yali"] else {"tokens_per_second": "tokens/s"}
 
 
 def table(run: Run) -> str:
-    def columns(figures: dict[str, float] | None) -> str:
-        return " " * 28 if figures is None else "{us:12.2f}{algbw_gbs:8.2f}{busbw_gbs:8.2f}".format(**figures)
-
-    lines = [
-        f"\n{run['label']}: {run['hardware']}, PyTorch {run['torch']}, Yali {run['yali']}",
-        f"Results checked. Median of the slowest rank. Workspace {run['first_call_bytes'] / MIB:.1f} MiB per rank.",
-        f"{'':48}{'Yali':28}{run['peer']}",
-        f"{'call':18}{'mode':7}{'type':10}{'size':>10}"
-        + f"{'time (us)':>12}{'algbw':>8}{'busbw':>8}" * 2
-        + "   ratio  target",
-    ]
+    summary = "Results checked. Median of the slowest rank."
+    if "first_call_bytes" in run:
+        summary += f" Workspace {run['first_call_bytes'] / MIB:.1f} MiB per rank."
+    if run["blocks"]:
+        summary += f" A collective holds at most {run['blocks']} SMs."
+    lines = [f"\n{run['label']}: {run['hardware']}, PyTorch {run['torch']}, Yali {run['yali']}", summary]
+    width = max(30, *(len(case_name(row)) for row in run["rows"]))
+    keys: dict[str, str] = {}
     for row in run["rows"]:
-        line = f"{row['call']:18}{row['mode']:7}{row['dtype']:10}{size_name(row['bytes']):>10}{columns(row['yali'])}"
+        if keys != columns(row):
+            keys = columns(row)
+            headings = "".join(f"{heading:>12}" for heading in keys.values())
+            lines.append(f"{'':{width}}{'Yali':>12}{'':{len(headings) - 12}}{run['peer']:>12}")
+            lines.append(f"{'':{width}}{headings * 2}   ratio  target")
+        line = f"{case_name(row):{width}}"
+        line += "".join(f"{row[name][key]:12.2f}" for name in ("yali", "peer") if name in row for key in keys)
         if "ratio" in row:
-            line += f"{columns(row['peer'])}{row['ratio']:8.2f}{target(run['device'], row):8.1f}"
-        lines.append(line)
-    return "\n".join([*lines, "algbw and busbw in GB/s"])
-
-
-def plot(runs: list[Run], call: str, path: Path) -> None:
-    """One panel per mode: the ratio to the peer, or without a peer, Yali's time."""
-    compared = all("ratio" in row for run in runs for row in run["rows"])
-    modes, dtypes, sizes = (
-        list(dict.fromkeys(row[key] for row in runs[0]["rows"])) for key in ("mode", "dtype", "bytes")
-    )
-    figure = Figure(figsize=(3 + 4.5 * len(modes), 4.4), layout="constrained")
-    panels = figure.subplots(1, len(modes), sharey=True, squeeze=False)[0]
-    for panel, mode in zip(panels, modes, strict=True):
-        for index, run in enumerate(runs):
-            for dtype, style in zip(dtypes, ["o-", "x--", "+:"], strict=False):
-                rows = [row for row in run["rows"] if (row["call"], row["mode"], row["dtype"]) == (call, mode, dtype)]
-                values = [row["ratio"] if compared else row["yali"]["us"] for row in rows]
-                label = run["label"] if dtype == dtypes[0] else None
-                panel.plot([row["bytes"] for row in rows], values, style, color=f"C{index}", markersize=4, label=label)
-        panel.set_xscale("log", base=2)
-        panel.set_xticks(sizes[::2], [size_name(size) for size in sizes[::2]])
-        panel.set_title(MODE_NAMES[mode])
-        panel.grid(alpha=0.3)
-        if compared:
-            panel.axhline(1, color="black", linewidth=1)
-    if compared and runs[0]["device"] == "cuda":
-        panels[0].set_ylim(bottom=0)
-    else:
-        panels[0].set_yscale("log")
-    panels[0].set_ylabel(f"times as fast as {runs[0]['peer']}" if compared else "microseconds per call")
-    panels[-1].legend()
-    styles = ", ".join(f"{dtype} {line}" for dtype, line in zip(dtypes, ["solid", "dashed", "dotted"], strict=False))
-    figure.suptitle(f"Yali {call} on {runs[0]['hardware']} ({styles})")
-    figure.savefig(path, dpi=110)
+            line += f"{row['ratio']:8.2f}{target(run['device'], row):8.2f}"
+        lines.append(line + ("  zero-copy" if row.get("zero_copy") else ""))
+        for other in comparisons(row):
+            times = "".join(f"{us:12.2f}{'':{12 * (len(keys) - 1)}}" for us in (other.yali_us, other.other_us))
+            wanted = f"{other.target:8.2f}" if other.target else ""
+            lines.append(f"  {other.name:{width - 2}}{times}{other.ratio:8.2f}{wanted}")
+    return "\n".join(lines)

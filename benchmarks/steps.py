@@ -1,0 +1,147 @@
+"""Times whole steps over Yali and over NCCL (CUDA) or Gloo (CPU), in the same processes.
+
+    python benchmarks/steps.py [--steps ddp fsdp2 decode] [--ranks 2 4] [--out FOLDER]
+
+ddp and fsdp2 train a model of GPT-2's size in mixed precision. decode replays a tensor-parallel decoder's step as a
+CUDA graph, and also times it with all_reduce_rms_norm. On the CPU the models are tiny. docs/performance.md has more.
+"""
+
+import argparse
+import dataclasses
+import functools
+import gc
+from typing import Any
+
+import launch
+import torch
+import torch.distributed as dist
+from models import Decoder, Gpt, Shape
+from operators import Operator, add_and_normalise, fused, separate
+from rank import Bench
+from timing import Action, Timer, captured, ratio, rounded
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.parallel import DistributedDataParallel
+
+TINY = Shape(layers=2, width=64, heads=8, vocabulary=128, context=16, batch=2)
+TRAINED = {"cuda": Shape(layers=12, width=768, heads=12, vocabulary=50304, context=1024, batch=2), "cpu": TINY}
+DECODED = {"cuda": Shape(layers=8, width=4096, heads=32, vocabulary=32000, context=256, batch=1), "cpu": TINY}
+CHECKED_STEPS = 4
+LOSS_TOLERANCE, LOGIT_TOLERANCE = 0.005, 0.05  # the libraries sum in different orders, and bfloat16 has 8 bits
+
+
+def difference(results: dict[str, Tensor], tolerance: float, what: str) -> float:
+    """How far the libraries' results lie from Yali's at most, relative to its size."""
+    reference = results["yali"].float()
+    differences = torch.stack([(result.float() - reference).norm() for result in results.values()])
+    largest = float(differences.max() / reference.norm())
+    if not largest <= tolerance:
+        raise RuntimeError(f"the {what} of {', '.join(results)} differ by {largest:.2%}")
+    return rounded(largest)
+
+
+def distributed(model: Gpt, kind: str, name: str, bench: Bench) -> nn.Module:
+    group = bench.groups[name]
+    if kind == "ddp":
+        return DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow, and the launcher has no use for it
+
+    # DTensor's caches would take two meshes of the same ranks and name for one.
+    mesh = DeviceMesh.from_group(group, bench.device.type, mesh_dim_names=(name,))
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+    return model
+
+
+def trainer(bench: Bench, kind: str, name: str, shape: Shape) -> tuple[Timer, Tensor]:
+    """A timer of one library's training step, and the losses of its first steps."""
+    with bench.device:
+        torch.manual_seed(0)
+        gpt = Gpt(shape)
+        torch.manual_seed(1 + dist.get_rank())
+        text = torch.randint(shape.vocabulary, (shape.batch, shape.context + 1))
+    model = distributed(gpt, kind, name, bench)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+
+    def step() -> Tensor:
+        with torch.autocast(bench.device.type, torch.bfloat16, enabled=kind == "ddp"):
+            loss: Tensor = model(text)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    losses = torch.stack([step() for _ in range(CHECKED_STEPS)])
+    return bench.clock.timer(step, maps_buffers=name == "yali"), losses
+
+
+def train(bench: Bench, kind: str) -> list[dict[str, Any]]:
+    shape, timers, losses = TRAINED[bench.device.type], {}, {}
+    for name in bench.groups:
+        timers[name], losses[name] = trainer(bench, kind, name, shape)
+    row = {"step": kind, "mode": "eager", "model": dataclasses.asdict(shape)}
+    checks = {"difference": difference(losses, LOSS_TOLERANCE, "losses")}
+    before = bench.direct_calls()
+    figures = bench.clock.medians(timers)
+    for name, columns in figures.items():
+        columns |= {"ms": rounded(columns["us"] / 1e3), "loss": rounded(float(losses[name][-1]))}
+    return [{**row, **checks, **figures, **ratio(figures), "direct_calls": bench.direct_calls() - before}]
+
+
+def joins(bench: Bench) -> dict[str, Operator]:
+    plain = {name: separate(group, add_and_normalise) for name, group in bench.groups.items()}
+    return plain | {"fused": fused(bench.groups["yali"])}
+
+
+def decode(bench: Bench) -> list[dict[str, Any]]:
+    shape, on_gpu = DECODED[bench.device.type], bench.device.type == "cuda"
+    decoder, timers, logits = Decoder(shape, bench.device), {}, {}
+    for name, join in joins(bench).items():
+        step: Action = functools.partial(decoder.step, join)
+        if on_gpu:
+            step()  # neither cuBLAS nor NCCL can set itself up inside a capture
+            step = captured(step, 1)
+        timers[name] = bench.clock.timer(step)
+        # Only the first token is compared: after a near tie, the libraries would decode different texts.
+        decoder.restart()
+        step()
+        logits[name] = decoder.logits.clone()
+        bench.clock.wait_for_all()
+    common = {"mode": "graph" if on_gpu else "eager", "model": dataclasses.asdict(shape)}
+    checks = {"difference": difference(logits, LOGIT_TOLERANCE, "logits")}
+    figures = bench.clock.medians(timers)
+    for columns in figures.values():
+        columns["tokens_per_second"] = rounded(shape.batch * 1e6 / columns["us"])
+    with_fusion = figures.pop("fused")
+    pairs = {"decode": figures, "decode_fused": figures | {"yali": with_fusion}}
+    return [{"step": step, **common, **checks, **pair, **ratio(pair)} for step, pair in pairs.items()]
+
+
+def measure(bench: Bench) -> dict[str, Any]:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it compiles its kernels on first use
+    rows = []
+    for kind in bench.progress(bench.arguments.steps):
+        rows += decode(bench) if kind == "decode" else train(bench, kind)
+        gc.collect()
+        torch.cuda.empty_cache()
+    return {"rows": rows}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = launch.make_parser(__doc__, ranks=[2, 4], batch_ms=200)
+    parser.add_argument("--steps", nargs="+", choices=["ddp", "fsdp2", "decode"], default=["ddp", "fsdp2", "decode"])
+    arguments = launch.parse(parser)
+    heads = DECODED[arguments.device].heads
+    if "decode" in arguments.steps and any(heads % ranks for ranks in arguments.ranks):
+        parser.error(f"the decoder's {heads} heads must divide among the ranks")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    launch.conclude(arguments, launch.run_all(arguments, measure, f"steps-{arguments.device}.json"))
+
+
+if __name__ == "__main__":
+    main()
