@@ -55,7 +55,9 @@ def extension() -> Extension:
         print(f"yali: building without CUDA kernels, because {WHY_NO_CUDA}", file=sys.stderr)
         return cpp_extension.CppExtension("yali_torch._C", sources, **options)
     choose_architectures()
-    return cpp_extension.CUDAExtension("yali_torch._C", [*sources, "csrc/torch/kernels.cu"], **options)
+    return cpp_extension.CUDAExtension(
+        "yali_torch._C", [*sources, "csrc/torch/kernels.cu"], define_macros=[("YALI_WITH_CUDA", None)], **options
+    )
 
 
 class BuildAndRecord(cpp_extension.BuildExtension):

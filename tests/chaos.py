@@ -43,13 +43,15 @@ class Calls:
     def __init__(self, seed, rank, size, device):
         self.script, self.delays, self.device = random.Random(seed), random.Random(seed * 100 + rank), device
         self.pattern = torch.arange(1_300_000, device=device).remainder(4099).float()
+        self.repeated = torch.empty(200_001, device=device)
         self.subset = sorted(self.script.sample(range(size), self.script.randint(2, size)))
         self.groups = [(dist.group.WORLD, list(range(size))), (new_group(self.subset, 600), self.subset)]
         self.members = self.groups[0][1]  # of the group in use
 
     def next(self):
         group, members = self.script.choice(self.groups)
-        call = self.script.choice([self._reduce, self._gather, self._all_to_all, self._broadcast, self._ring])
+        calls = [self._reduce, self._reduce_again, self._gather, self._all_to_all, self._broadcast, self._ring]
+        call = self.script.choice(calls)
         count, start = int(250_000 ** self.script.random() ** 2) - 1, self.script.randrange(1000)
         root = self.script.randrange(len(members))
         if dist.get_rank() not in members:
@@ -75,6 +77,12 @@ class Calls:
             return mine, total[me]
         dist.all_reduce(whole := parts + me, group=group, async_op=True).wait()
         return whole, total
+
+    def _reduce_again(self, group, me, parts, root):
+        """On a GPU, it soon runs Direct."""
+        pattern = self.pattern[root:][: len(self.repeated)]
+        dist.all_reduce(torch.add(pattern, me, out=self.repeated), group=group)
+        return self.repeated, pattern * len(parts) + self._ranks(parts).sum()
 
     def _gather(self, group, me, parts, root):
         dist.all_gather_into_tensor((whole := torch.empty_like(parts)).view(-1), parts[0] + me, group)

@@ -21,7 +21,9 @@ def search(model, definitions, folder):
     return int(re.search(r"errors: (\d+)", report)[1]), report
 
 
-@pytest.mark.parametrize(("model", "definitions"), [("lane", ["RANKS=2"]), ("lane", ["RANKS=3"]), ("message_lane", [])])
+@pytest.mark.parametrize(
+    ("model", "definitions"), [("lane", ["RANKS=2"]), ("lane", ["RANKS=3"]), ("message_lane", []), ("vote", [])]
+)
 def test_no_interleaving_loses_data_or_deadlocks(model, definitions, tmp_path):
     errors, report = search(model, definitions, tmp_path)
     assert errors == 0 and "Search not completed" not in report, report
@@ -35,6 +37,9 @@ def test_no_interleaving_loses_data_or_deadlocks(model, definitions, tmp_path):
         ("lane", "WITHOUT_WIPING"),
         ("message_lane", "WITHOUT_WAITING_FOR_ROOM"),
         ("message_lane", "WITHOUT_WIPING"),
+        ("vote", "WITHOUT_STAYING"),
+        ("vote", "WITHOUT_LANDING"),
+        ("vote", "WITHOUT_LOOKING_FOR_WITHDRAWALS"),
     ],
 )
 def test_every_safeguard_is_needed(model, removed, tmp_path):

@@ -29,21 +29,22 @@ def kernels(ptx, name):
 
 def test_every_signal_has_system_scope(ptx):
     instructions = set(re.findall(ORDERED, ptx, re.MULTILINE))
-    # The one exception takes a lock among a rank's own blocks.
-    instructions.remove("atom.relaxed.gpu.global.or.b64")
+    # The exceptions take a lock and keep counts among a rank's own blocks.
+    for own in ("atom.relaxed.gpu.global.or.b64", "atom.acquire.gpu.global.add.u64", "red.relaxed.gpu.global.add.u64"):
+        instructions.remove(own)
     assert instructions
     assert {instruction for instruction in instructions if ".sys" not in instruction} == set()
 
 
 def test_flash_sends_and_polls_whole_flagged_words(ptx):
     bodies = kernels(ptx, "FlashLane") + kernels(ptx, "uneven") + kernels(ptx, "message")
-    assert len(bodies) == 10
+    assert len(bodies) == 19
     assert all("st.relaxed.sys.global.v2.u64" in body and "ld.relaxed.sys.global.v2.u64" in body for body in bodies)
 
 
-def test_stream_signals_with_release_and_waits_with_acquire(ptx):
-    bodies = kernels(ptx, "StreamLane") + kernels(ptx, "uneven") + kernels(ptx, "message")
-    assert len(bodies) == 7
+def test_stream_and_direct_signal_with_release_and_wait_with_acquire(ptx):
+    bodies = kernels(ptx, "DirectLane") + kernels(ptx, "uneven") + kernels(ptx, "message")
+    assert len(bodies) == 10
     assert all("st.release.sys" in body and "ld.acquire.sys" in body for body in bodies)
 
 
@@ -53,4 +54,5 @@ def test_no_kernel_traps_or_reads_through_the_incoherent_cache(ptx):
 
 def test_fast_math_neither_fuses_nor_flushes(ptx):
     assert "add.rn.f32" in ptx
-    assert not re.search(r"\bfma\.|\.ftz|\.approx|\b(?:add|mul)\.f(?:32|64)", ptx)
+    loose = r"\bfma\.\S*f(?:32|64)|\S*\.ftz\S*|\S*\.approx\S*|\b(?:add|mul)\.f(?:32|64)"
+    assert set(re.findall(loose, ptx)) == {"rsqrt.approx.f32"}  # which RMSNorm asks for by name

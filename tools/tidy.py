@@ -19,6 +19,7 @@ def tidy(path: Path, flags: list[str]) -> bool:
 
 
 def main() -> int:
+    flags = ["-xc++", "-std=c++20", f"-I{ROOT}/csrc/include", "-DTORCH_EXTENSION_NAME=_C", "-DOMPI_SKIP_MPICXX"]
     files = [*ROOT.glob("csrc/torch/*.cpp"), *ROOT.glob("tests/cpp/*.cpp")]
     files += [*ROOT.glob("examples/*.cpp"), *ROOT.glob("benchmarks/*.cpp")]
     system = [*cpp_extension.include_paths(), sysconfig.get_path("include")]
@@ -26,8 +27,8 @@ def main() -> int:
     system.append("/usr/include/trilinos")
     if cpp_extension.CUDA_HOME:
         system.append(f"{cpp_extension.CUDA_HOME}/include")
-        files += [ROOT / "csrc/include/yali/cuda/order.hpp", ROOT / "csrc/include/yali/memory/device_memory.hpp"]
-    flags = ["-xc++", "-std=c++20", f"-I{ROOT}/csrc/include", "-DTORCH_EXTENSION_NAME=_C", "-DOMPI_SKIP_MPICXX"]
+        files += [ROOT / "csrc/include/yali/cuda/order.hpp", ROOT / "csrc/include/yali/cuda/zero_copy.hpp"]
+        flags.append("-DYALI_WITH_CUDA")
     flags += [f"-isystem{folder}" for folder in system]
     with ThreadPoolExecutor() as pool:
         passed = list(pool.map(lambda path: tidy(path, flags), files))

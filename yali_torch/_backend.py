@@ -16,17 +16,18 @@ def _ranks_on_machine() -> int:
     return dist.get_world_size() if dist.is_initialized() else 0
 
 
-def _world() -> extension.ProcessGroupYali | None:
-    """The default group's backend, if it is Yali."""
-    world = dist.group.WORLD
-    backends = [world._get_backend(device) for device in world._device_types] if world else []
+def backend_of(group: object) -> extension.ProcessGroupYali | None:
+    """The group's backend, if it is Yali."""
+    if not isinstance(group, dist.ProcessGroup):
+        return None
+    backends = [group._get_backend(device) for device in group._device_types]
     return next((backend for backend in backends if isinstance(backend, extension.ProcessGroupYali)), None)
 
 
 def create_backend(options: Any) -> extension.ProcessGroupYali:
     # The store may hold the keys of another group of this name.
     members = ",".join(map(str, options.global_ranks_in_group))
-    parent = _world() if len(options.global_ranks_in_group) == options.group_size else None
+    parent = backend_of(dist.group.WORLD) if len(options.global_ranks_in_group) == options.group_size else None
     return extension.ProcessGroupYali(
         store=dist.PrefixStore(f"of {members}", options.store),
         rank=options.group_rank,

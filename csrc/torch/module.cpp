@@ -1,6 +1,10 @@
 // The Python module yali_torch._C.
 #include <pybind11/chrono.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/csrc/utils/pybind.h>
+#include <torch/library.h>
+
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include "interrupts.hpp"
 #include "process_group.hpp"
@@ -8,6 +12,47 @@
 namespace py = pybind11;
 
 using yali_torch::ProcessGroupYali;
+
+namespace {
+
+/// The group may have any backend.
+yali_torch::Normalised all_reduce_rms_norm(const at::Tensor& x, const at::Tensor& residual, const at::Tensor& weight,
+                                           double eps, const std::string& group_name) {
+  const yali_torch::NormArguments given{x, residual, weight, eps};
+  given.check();
+  const auto group = c10d::resolve_process_group(group_name);
+  auto* backend = dynamic_cast<ProcessGroupYali*>(group->getBackend(x.device().type()).get());
+  if (backend != nullptr && given.suit_the_kernel()) return backend->all_reduce_rms_norm(given);
+
+  yali_torch::Tensors sum{x.clone(at::MemoryFormat::Contiguous)};
+  c10d::AllreduceOptions options;
+  options.asyncOp = false;
+  if (const auto work = group->allreduce(sum, options)) work->wait();
+  return given.after(sum[0]);
+}
+
+py::object describe_usage(ProcessGroupYali& group, bool on_gpu) {
+  const auto usage = group.usage(on_gpu ? at::kCUDA : at::kCPU);
+  if (!usage) return py::none();
+  const py::dict entries(py::arg("workspace_bytes") = usage->workspace_bytes,
+                         py::arg("direct_calls") = usage->direct_calls);
+  if (on_gpu) {
+    entries["blocks"] = usage->lanes;
+    entries["mapped_bytes"] = usage->mapped_bytes;
+  }
+  return entries;
+}
+
+}  // namespace
+
+TORCH_LIBRARY(yali, library) {
+  library.set_python_module("yali_torch._rms_norm");
+  library.def(
+      "all_reduce_rms_norm(Tensor x, Tensor residual, Tensor weight, float eps, str group_name) -> (Tensor, Tensor)",
+      {at::Tag::pt2_compliant_tag});
+  library.impl("all_reduce_rms_norm", c10::DispatchKey::CompositeExplicitAutograd, all_reduce_rms_norm);
+  library.impl("all_reduce_rms_norm", c10::DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback());
+}
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.attr("version") = yali::kVersion;
@@ -22,6 +67,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
             py::arg("store"), py::arg("rank"), py::arg("size"), py::arg("timeout"), py::arg("ranks_on_machine"),
             py::arg("cuda_refusal"), py::arg("parent").none(true), py::arg("ranks_in_parent"));
   group.def("_set_default_timeout", &ProcessGroupYali::setTimeout, py::arg("timeout"));
+  group.def("_usage", describe_usage, py::arg("on_gpu"));
   // PyTorch calls it on the ranks outside a new group, which NCCL needs and Yali does not.
   group.def("perform_nocolor_split", [](ProcessGroupYali& /*group*/, const py::object& /*device*/) {});
 #ifndef C10D_BACKEND_HAS_WINDOW

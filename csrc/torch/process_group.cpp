@@ -312,6 +312,18 @@ void ProcessGroupYali::monitoredBarrier(const c10d::BarrierOptions& options, boo
   with_torch_errors([&] { MonitoredBarrier(*comm_).pass(timeout, wait_all_ranks); });
 }
 
+Normalised ProcessGroupYali::all_reduce_rms_norm(const NormArguments& given) {
+  const Normalised results{given.x.new_empty(given.x.sizes()), given.x.new_empty(given.x.sizes())};
+  launch_collective({OpType::ALLREDUCE, "yali:all_reduce_rms_norm", {given.x}, {}}, {given.x.device(), /*async=*/false},
+                    [&](Group& comm, const Placement& where) { given.run_kernel(comm, where, results); });
+  return results;
+}
+
+std::optional<yali::detail::Usage> ProcessGroupYali::usage(c10::DeviceType type) {
+  const auto released = without_gil();
+  return with_torch_errors([&] { return type == at::kCPU ? comm_->host_usage() : comm_->gpu_usage(); });
+}
+
 /// In a batch, even the checks wait for its end: PyTorch would not end a batch that an error interrupts.
 WorkPtr ProcessGroupYali::post(Message message) {
   if (coalesce([&](Coalesced& calls) { calls.messages.push_back(message); })) return nullptr;

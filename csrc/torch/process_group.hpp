@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "messages.hpp"
+#include "rms_norm.hpp"
 #include "scheduler.hpp"
 #include "step.hpp"
 
@@ -56,6 +57,10 @@ class ProcessGroupYali final : public c10d::Backend {
                         std::vector<std::int64_t>& input_splits, const c10d::AllToAllOptions& options) override;
   WorkPtr barrier(const c10d::BarrierOptions& options) override;
   void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override;
+
+  /// For arguments that suit the kernel.
+  Normalised all_reduce_rms_norm(const NormArguments& given);
+  std::optional<yali::detail::Usage> usage(c10::DeviceType type);
 
   WorkPtr send(Tensors& tensors, int destination, int tag) override { return post({true, tensors, destination, tag}); }
   WorkPtr recv(Tensors& tensors, int source, int tag) override { return post({false, tensors, source, tag}); }

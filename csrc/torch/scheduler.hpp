@@ -6,6 +6,7 @@
 
 #include <map>
 
+#include "allocator.hpp"
 #include "work.hpp"
 
 namespace yali_torch {
@@ -67,6 +68,7 @@ class Scheduler {
       return work;
     }
 
+    watch_cuda_allocator();
     const c10::Stream current = c10::impl::VirtualGuardImpl(route.device.type()).getStream(route.device);
     const bool beside = route.async && route.side_stream != Route::kCurrentStream;
     const c10::Stream stream = beside ? side_stream(route) : current;

@@ -18,15 +18,17 @@ yali_test(plan_test.cpp -O2)
 yali_test(reduce_test.cpp -O3 -ffast-math)
 target_link_options(reduce_test PRIVATE -ffast-math)
 
-# GCC warns that the sanitizer ignores fences. The only ones here wake sleepers, and order no data.
-yali_test(protocol_test.cpp -O1 -g -fsanitize=thread $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
-target_link_options(protocol_test PRIVATE -fsanitize=thread)
 # Older sanitizers crash under the wider address randomisation of newer kernels.
 find_program(SETARCH setarch)
 execute_process(COMMAND ${SETARCH} -R true RESULT_VARIABLE cannot_fix_addresses ERROR_QUIET)
-if(NOT cannot_fix_addresses)
-  set_target_properties(protocol_test PROPERTIES CROSSCOMPILING_EMULATOR "${SETARCH};-R")
-endif()
+foreach(test IN ITEMS protocol_test direct_test segment_cache_test)
+  # GCC warns that the sanitizer ignores fences. The only ones here wake sleepers, and order no data.
+  yali_test(${test}.cpp -O1 -g -fsanitize=thread $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
+  target_link_options(${test} PRIVATE -fsanitize=thread)
+  if(NOT cannot_fix_addresses)
+    set_target_properties(${test} PROPERTIES CROSSCOMPILING_EMULATOR "${SETARCH};-R")
+  endif()
+endforeach()
 
 include(CheckLanguage)
 check_language(CUDA)

@@ -34,6 +34,29 @@ TEST(Gpu, WaitingOrdersAStreamAndLeavesTheHostFree) {
   EXPECT_TRUE(copy.values() == std::vector<float>(data.size(), static_cast<float>(comm.size() * comm.size())));
 }
 
+TEST(Gpu, ARegisteredBufferRunsDirectFromItsFirstCall) {
+  Comm& comm = world();
+  Array<float> data(std::vector<float>(3'000'001, 1));
+  EXPECT_TRUE(register_buffer(comm, data.data()));
+  barrier(comm);
+  const auto direct_calls = [&] { return comm.state().group->gpu_usage().value_or(detail::Usage{}).direct_calls; };
+  const std::uint64_t before = direct_calls();
+  allreduce(comm, in_place, data);
+  EXPECT_EQ(direct_calls(), before + 1);
+  EXPECT_TRUE(data.values() == std::vector<float>(data.size(), static_cast<float>(comm.size())));
+  expect_error<InvalidArgument>("not in GPU memory", [&] { register_buffer(comm, &before); });
+}
+
+TEST(Gpu, AnAddressThatIsUsedAgainIsNotTakenForTheFreedBuffer) {
+  for (int round = 1; round <= 5; ++round) {
+    Array<int> data(std::vector<int>(3'000'001, round));
+    if (round % 2 == 1) register_buffer(world(), data.data());
+    barrier(world());
+    allreduce(world(), in_place, data);
+    EXPECT_TRUE(data.values() == std::vector<int>(data.size(), round * world().size()));
+  }
+}
+
 int neighbour(int step) { return (world().rank() + world().size() + step) % world().size(); }
 
 std::vector<std::int16_t> pattern(int count, int seed) {

@@ -34,6 +34,8 @@ class Team {
   /// Runs the step `times` times, and reads back each rank's memory.
   void run(Step& step, std::uint32_t times = 1) {
     launch_.task = step.ranks[0].task;
+    if (tries_direct && launch_.task.plan.wire == Wire::kStream)
+      allow_direct(launch_.task.plan, step.call().collective, layout.ranks);
     std::ranges::copy(step.ranks[0].parts, launch_.parts);
     std::vector<DeviceMemory> copies;
     for (int rank = 0; rank < std::ssize(step.ranks); ++rank) {
@@ -41,7 +43,9 @@ class Team {
       std::byte* copy = copies.emplace_back(allocate_zeroed(std::span(memory).size_bytes(), nullptr)).get();
       check(cudaMemcpy(copy, memory.data(), std::span(memory).size_bytes(), cudaMemcpyDefault), "copy");
       launch_.seats[rank] = {rank, step.ranks[rank].buffers(reinterpret_cast<float*>(copy)), mailbox_.get()};
-      launch_.seats[rank].buffers.factor = factor;
+      Seat& seat = launch_.seats[rank];
+      seat.buffers.factor = factor;
+      if (step.ranks[rank].exposure(seat.buffers, rank).suits_direct) std::ranges::fill(seat.offers, Offer::as_it_is());
     }
     for (std::uint32_t time = 0; time < times; ++time) launch(launch_, layout.ranks, loaded_);
     for (std::size_t rank = 0; rank < step.ranks.size(); ++rank) {
@@ -60,6 +64,7 @@ class Team {
 
   Layout layout{};
   double factor = 1;
+  bool tries_direct = false;
 
  private:
   LoadedKernels loaded_;
@@ -81,7 +86,9 @@ TEST_F(Kernels, RandomCalls) {
     for (const std::uint32_t ranks : {1, 2, 3, 4, 7, 8}) {
       Team team(ranks, placement);
       Script script(team.layout, ranks + 10 * static_cast<int>(placement));
-      for (int call = 0; call < 120; ++call) {
+      for (int call = 0; call < 160; ++call) {
+        script.aligns = call % 4 == 0;
+        team.tries_direct = call % 2 == 0;
         // One launch has one list of parts, and in the personal exchanges each rank has its own.
         if (Step step = script.next(); !is_personal(step.call().collective)) team.expect(std::move(step));
       }

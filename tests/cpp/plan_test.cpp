@@ -58,6 +58,28 @@ TEST(Plan, CoversTheMessageWithinTheBoxes) {
   }
 }
 
+TEST(Plan, BeforeANormALaneTakesWholeRowsOrAnEvenPieceOfOne) {
+  for (const auto& [layout, tuning] : all_settings()) {
+    if (layout.flash_box == kHostFlashBox) continue;
+    for (const std::uint32_t units : {1, 3, 16, 28, 127, 128}) {
+      for (std::size_t rows = 1; rows < 1 << 22; rows += rows / 8 + 1) {
+        Call call = call_of(Collective::kAllreduce, rows * units * kNormUnit);
+        call.norm.row_bytes = units * kNormUnit;
+        const Plan plan = choose_plan(call, layout, tuning);
+        const std::size_t share = std::size_t{plan.chunks} * plan.chunk_bytes;
+        ASSERT_TRUE(plan.lanes_per_row == 1 ? share % call.norm.row_bytes == 0
+                                            : share * plan.lanes_per_row == call.norm.row_bytes);
+        ASSERT_EQ(share % kNormUnit + plan.chunk_bytes % kLine, 0U);
+        ASSERT_EQ(plan.lanes, divide_up(call.bytes(), share));
+        ASSERT_LE(plan.lanes, layout.lanes);
+        ASSERT_GE(plan.slice_bytes * (plan.two_hops ? layout.ranks : 1), plan.chunk_bytes);
+        ASSERT_LE(plan.slice_bytes, plan.wire == Wire::kFlash ? layout.flash_box : layout.stream_box);
+        ASSERT_TRUE(plan.wire == Wire::kStream || (plan.chunks == 1 && share <= kLongestFlashShare));
+      }
+    }
+  }
+}
+
 TEST(Plan, LargeMessagesTakeTwoHopsOverLinks) {
   for (std::uint32_t ranks = 3; ranks <= kMaxDeviceRanks; ++ranks) {
     const auto [layout, tuning] = device_setting(ranks, {kMultiprocessors, kResident, 1, false});

@@ -5,7 +5,7 @@
 #include <random>
 #include <vector>
 #include <yali/operation.hpp>
-#include <yali/protocol/link.hpp>
+#include <yali/protocol/direct.hpp>
 
 namespace yali::test {
 
@@ -26,6 +26,10 @@ struct Step {
     [[nodiscard]] Buffers buffers(float* at) const {
       return {reinterpret_cast<std::byte*>(at + send), reinterpret_cast<std::byte*>(at + recv)};
     }
+
+    [[nodiscard]] Exposure exposure(const Buffers& located, int rank) const {
+      return exposure_of({task.fingerprint, located, parts, task.bytes}, task.plan, rank);
+    }
   };
 
   std::vector<Rank> ranks;
@@ -44,6 +48,8 @@ struct Choice {
 class Script {
  public:
   Script(const Layout& layout, unsigned seed) : layout_(layout), random_(seed) {}
+
+  bool aligns = false;  // every buffer and part starts at a multiple of 16 bytes
 
   /// Any collective by any algorithm, up to enough chunks to go round Stream's rings twice.
   Step next() {
@@ -67,6 +73,10 @@ class Script {
     std::vector<std::size_t> each(ranks);
     const bool may_differ = choice.count != 0 && collective != Collective::kAlltoall && !is_whole(collective);
     for (std::size_t& count : each) count = may_differ && below(2) == 0 ? below(choice.count + 1) : choice.count;
+    if (aligns && !is_whole(collective)) {
+      for (std::size_t& count : std::span(each).first(ranks - (collective == Collective::kAlltoall ? 0 : 1)))
+        count -= count % 4;
+    }
     for (int sender = 0; sender < ranks; ++sender) {
       for (int receiver = 0; receiver < ranks; ++receiver) {
         const bool from_root = collective == Collective::kBroadcast || collective == Collective::kScatter;
@@ -120,12 +130,12 @@ class Script {
                           ? choose_plan(call, layout_, tuning)
                           : split(call, layout_, choice.wire, choice.two_hops, choice.lanes, tuning.slices[0]);
     Step::Rank rank{{call.fingerprint, layout_, plan, call.bytes(), kTimeoutNs}, operation.parts, {}, {}};
-    rank.recv = below(2) == 0 ? 0 : below(4);
+    rank.recv = aligns || below(2) == 0 ? 0 : below(4);
     const bool in_place =
         choice.collective == Collective::kBroadcast || (choice.collective <= Collective::kReduce && below(2) == 0);
-    rank.send = in_place
-                    ? rank.recv
-                    : round_up(rank.recv + operation.recv_bytes / sizeof(float), 4) + (below(2) == 0 ? 0 : below(4));
+    rank.send = in_place ? rank.recv
+                         : round_up(rank.recv + operation.recv_bytes / sizeof(float), 4) +
+                               (aligns || below(2) == 0 ? 0 : below(4));
     rank.memory.resize(rank.send + operation.send_bytes / sizeof(float) + 1);
     // Whole numbers, so that any order of addition gives the expected sum.
     auto value = static_cast<std::uint32_t>(random_());

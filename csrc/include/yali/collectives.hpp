@@ -58,6 +58,16 @@ inline Request unevenly(Comm& comm, Collective collective, Operands operands, co
 
 }  // namespace detail
 
+/// Has the peers map the GPU allocation that holds `buffer` now, and not after its second use. Returns whether they
+/// have. Calls work either way. If the communicator has made no GPU call yet, every rank must make this one.
+inline bool register_buffer(Comm& comm, const void* buffer) {
+  detail::Group& group = comm.state().usable_group();
+  const std::optional<int> device =
+      detail::gpu_runtime != nullptr ? detail::gpu_runtime->device_of(buffer) : std::nullopt;
+  if (!device) throw InvalidArgument("`buffer` is not in GPU memory");
+  return group.keep_mapped(static_cast<const std::byte*>(buffer), *device);
+}
+
 /// Every rank gets the reduction of all `send` buffers.
 template <detail::Counted Send, detail::Counted Recv>
 Request allreduce(Comm& comm, Send&& send, Recv&& recv, std::size_t count, const Options& options = {}) {

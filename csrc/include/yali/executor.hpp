@@ -8,6 +8,13 @@
 
 namespace yali::detail {
 
+struct Usage {
+  std::uint32_t lanes = 0;  // the most that a collective holds
+  std::size_t workspace_bytes = 0;
+  std::uint64_t direct_calls = 0;
+  std::size_t mapped_bytes = 0;  // of this rank's, by its peers
+};
+
 class Executor {
  public:
   virtual ~Executor() = default;
@@ -20,6 +27,12 @@ class Executor {
 
   /// Blocks until the queued calls have ended. One thread at a time.
   virtual void synchronize() = 0;
+
+  /// Has the peers map a buffer's segment for good. Returns whether they have by now. One thread at a time.
+  virtual bool keep_mapped(const std::byte* buffer) = 0;
+
+  /// Any thread.
+  virtual Usage usage() = 0;
 
   /// Throws if a call has failed. Any thread.
   virtual void check() = 0;

@@ -43,6 +43,8 @@ class GpuMessenger {
   virtual void run(std::span<const Transfer> transfers, Gpu gpu, Timeout timeout) = 0;
   /// Blocks until the queued transfers have ended. One thread at a time.
   virtual void synchronize() = 0;
+  /// One thread at a time.
+  virtual void add_to(Usage& usage) = 0;
   virtual void check() = 0;
   virtual Alarms& alarms() = 0;
 };
@@ -52,7 +54,7 @@ class GpuRuntime {
   virtual ~GpuRuntime() = default;
 
   virtual std::unique_ptr<Executor> connect(Roster& roster, int device, int ranks_on_machine, Timeout timeout) = 0;
-  virtual std::unique_ptr<GpuMessenger> make_messenger(Messenger& host, int rank, int ranks, int device,
+  virtual std::unique_ptr<GpuMessenger> make_messenger(Messenger& host, Roster& roster, int device,
                                                        int ranks_on_machine) = 0;
   virtual std::unique_ptr<LocalTeam> connect_locally(std::span<const int> devices) = 0;
 

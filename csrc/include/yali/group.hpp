@@ -158,6 +158,31 @@ class Group {
     with_executor(options, nullptr, [](Executor& /*executor*/) {});
   }
 
+  /// See Executor::keep_mapped. If it is the group's first GPU call, it waits for every rank.
+  bool keep_mapped(const std::byte* buffer, int device) {
+    bool is_mapped = false;
+    with_executor({Gpu{device, nullptr}}, nullptr,
+                  [&](Executor& executor) { is_mapped = executor.keep_mapped(buffer); });
+    return is_mapped;
+  }
+
+  // These give nothing before the group's first call on that type of device.
+
+  std::optional<Usage> host_usage() {
+    check_not_forked();
+    const std::lock_guard lock(state_);
+    return host_.executor ? std::optional(host_.executor->usage()) : std::nullopt;
+  }
+
+  std::optional<Usage> gpu_usage() {
+    check_not_forked();
+    const std::scoped_lock calls(device_.calls, gpu_messages_);
+    if (!device_.executor && !gpu_messenger_) return std::nullopt;
+    Usage usage = device_.executor ? device_.executor->usage() : Usage{};
+    if (gpu_messenger_) gpu_messenger_->add_to(usage);
+    return usage;
+  }
+
   void run(const Call& call, const Placement& options) {
     with_executor(options, &call, [&](Executor& executor) {
       executor.run(call, options.gpu ? options.gpu->stream : nullptr, timeout(options.timeout));
@@ -171,7 +196,7 @@ class Group {
     guarded(nullptr, [&] {
       check_gpu(gpu.device);
       if (!gpu_messenger_) {
-        auto made = gpu_runtime->make_messenger(messenger_, rank(), size(), gpu.device, ranks_on_machine());
+        auto made = gpu_runtime->make_messenger(messenger_, roster_, gpu.device, ranks_on_machine());
         const std::lock_guard lock(state_);
         gpu_messenger_ = std::move(made);
       }

@@ -104,12 +104,6 @@ inline Operation whole_operation(Collective collective, DataType type, std::size
           .recv_bytes = has_result ? bytes : 0};
 }
 
-inline std::size_t end_of(std::span<const Range> parts) {
-  std::size_t end = 0;
-  for (const Range& part : parts) end = std::max(end, part.bytes == 0 ? 0 : part.offset + part.bytes);
-  return end;
-}
-
 /// The other collectives. `each` has every rank's part of the one buffer that holds them all.
 /// An alltoall has two such buffers: `each` is for `recv` and `sent` for `send`.
 inline Operation parted_operation(Collective collective, DataType type, std::span<const Range> each, int rank,

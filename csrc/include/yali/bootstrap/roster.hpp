@@ -12,6 +12,7 @@
 #include <type_traits>
 
 #include "yali/bootstrap/bootstrap.hpp"
+#include "yali/config.hpp"
 #include "yali/health/watchdog.hpp"
 #include "yali/memory/shared_memory.hpp"
 #include "yali/protocol/layout.hpp"
@@ -25,17 +26,20 @@ struct Identity {
   char host[72];
   char boot_id[40];
   pid_t pid;
-  SharedMemory::Handle inbox;  // where peers leave messages; see cpu/messenger.hpp
+  Config config;
+  SharedMemory::Handle inbox;        // where peers leave messages; see cpu/messenger.hpp
+  SharedMemory::Handle directories;  // see zero_copy/directory.hpp
+  SharedMemory::Handle board;        // rank 0's is the group's
 
-  SharedMemory::Handle board;  // rank 0's is the group's
-
-  static Identity mine(const SharedMemory& inbox, const SharedMemory& board) {
+  static Identity mine(const SharedMemory& inbox, const SharedMemory& directories, const SharedMemory& board) {
     Identity me{};
     std::strncpy(me.version, kVersion, sizeof(me.version) - 1);
     gethostname(me.host, sizeof(me.host) - 1);
     std::ifstream("/proc/sys/kernel/random/boot_id").getline(me.boot_id, sizeof(me.boot_id));
     me.pid = getpid();
+    me.config = Config::from_environment();
     me.inbox = inbox.handle();
+    me.directories = directories.handle();
     me.board = board.handle();
     return me;
   }
@@ -67,8 +71,9 @@ class Roster {
     }
     std::optional<SharedMemory> page;
     parent_ = &parent;
-    members_ = agree("identity", timeout,
-                     [&] { return Identity::mine(inbox_.emplace(), page.emplace(rank_ == 0 ? Board::bytes() : 0)); });
+    members_ = agree("identity", timeout, [&] {
+      return Identity::mine(inbox_.emplace(), directories_.emplace(), page.emplace(rank_ == 0 ? Board::bytes() : 0));
+    });
     parent_ = nullptr;
     for (int peer = 1; peer < size_; ++peer) {
       const Identity& first = members_[0];
@@ -76,6 +81,7 @@ class Roster {
       if (std::strcmp(first.version, other.version) != 0) {
         throw SetupError(join("rank 0 runs Yali ", first.version, " and rank ", peer, " runs ", other.version));
       }
+      first.config.check_same(other.config, peer);
       if (std::strcmp(first.boot_id, other.boot_id) != 0) {
         throw SetupError(join("rank 0 (on ", first.host, ") and rank ", peer, " (on ", other.host,
                               ") cannot share memory: a group must be on one machine"));
@@ -91,6 +97,7 @@ class Roster {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] const Identity& member(int rank) const { return members_[rank]; }
+  [[nodiscard]] const Config& config() const { return members_[rank_].config; }
 
   [[nodiscard]] Board& board() { return *board_; }           // NOLINT(bugprone-unchecked-optional-access)
   [[nodiscard]] Watchdog& watchdog() { return *watchdog_; }  // NOLINT(bugprone-unchecked-optional-access)
@@ -252,6 +259,7 @@ class Roster {
   int size_;
   std::atomic<bool> aborted_ = false;
   std::optional<SharedMemory> inbox_;
+  std::optional<SharedMemory> directories_;
   std::vector<Identity> members_;
   const Parent* parent_ = nullptr;  // while the ranks first meet
   bool complete_ = false;           // every rank is on the board

@@ -128,6 +128,7 @@ class Lane {
 
   /// Waking needs a fence, which would stall until the stores have landed. So it is put off while the lane spins.
   void wake_peers() { owes_wake_up_ = true; }
+  void note_all_present() {}
   void wipe(std::byte* at, std::size_t bytes) { std::memset(at, 0, bytes); }
   void give_up(const Suspicion& suspicion) { gives_up<Memory>(link, suspicion); }
   double* factors() { return factors_.data(); }

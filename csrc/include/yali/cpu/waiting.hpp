@@ -29,6 +29,10 @@ struct Memory {
 
   /// Returns the word as it was.
   static std::uint64_t set_lowest_bit(std::uint64_t& word) { return __atomic_fetch_or(&word, 1, __ATOMIC_ACQ_REL); }
+  static std::uint64_t fetch_add(std::uint64_t& word, std::int64_t value) {
+    return std::atomic_ref(word).fetch_add(value);
+  }
+  static void add(std::uint64_t& word, std::int64_t value) { fetch_add(word, value); }
 };
 
 inline void relax() {

@@ -3,6 +3,7 @@
 // The last warp talks to the peers and the others move data, so a fence never holds up a copy.
 #pragma once
 
+#include "yali/cuda/launch_arguments.hpp"
 #include "yali/cuda/reduce.cuh"
 #include "yali/protocol/lane.hpp"
 
@@ -22,7 +23,6 @@ template <class Ready, class Judge>
 __device__ __forceinline__ bool poll_until(Ready ready, Judge judge) {
   // A wait that lasts is for a late rank. Polling flat out would then only take the L2 cache from other kernels.
   constexpr std::uint32_t kEagerPolls = 16;
-  constexpr std::uint32_t kPauseNs = 500;
   // Judging reads host memory, so it happens only about once in a millisecond.
   constexpr std::uint32_t kPollsPerJudgement = 1024;
   std::uint64_t start = 0;
@@ -30,9 +30,9 @@ __device__ __forceinline__ bool poll_until(Ready ready, Judge judge) {
 #pragma unroll 1
   for (std::uint32_t polls = 1; !ready(); ++polls) {
     if (polls < kEagerPolls) continue;
-    __nanosleep(kPauseNs);
+    Memory::pause();
     if (polls % kPollsPerJudgement != 0) continue;
-    const std::uint64_t now = now_ns();
+    const std::uint64_t now = Memory::now_ns();
     if (start == 0 || now < start) start = now;
     if ((gone = judge(now - start, gone)) == kHopeless) return false;
   }
@@ -47,9 +47,25 @@ __device__ __forceinline__ void fill_with_nans(std::byte* output, std::size_t by
   for (std::size_t i = thread; i < bytes; i += threads) output[i] = std::byte{0xff};
 }
 
+__device__ __forceinline__ Link link_of(const Launch& launch, Flag flag = {}) {
+  return {flag, &launch.task, &launch.seats[blockIdx.y], launch.workspaces.at, blockIdx.x};
+}
+
+/// The reverse. Code that is out of line takes the launch and the flag, which hold far fewer registers than a Link.
+__device__ __forceinline__ const Launch& launch_of(const Link& link) {
+  static_assert(offsetof(Launch, task) == 0);
+  return *reinterpret_cast<const Launch*>(link.task);
+}
+
 /// Out of line, to keep the polling loops small.
-inline __device__ __noinline__ std::uint32_t judge(Link link, Suspicion suspicion) {
-  return gives_up<Memory>(link, suspicion) ? kHopeless : Memory::acquire(link.seat->mailbox->alarms.gone);
+inline __device__ __noinline__ std::uint32_t judge(const Launch& launch, Flag flag, std::uint32_t awaited,
+                                                   std::uint64_t waited_ns, std::uint32_t gone,
+                                                   bool overlapped = false) {
+  const Link link = link_of(launch, flag);
+  Alarms& alarms = link.seat->mailbox->alarms;
+  Memory::store(alarms.waiting, 1);
+  const Suspicion suspicion{awaited, waited_ns, gone, /*greets_at_once=*/true, overlapped};
+  return gives_up<Memory>(link, suspicion) ? kHopeless : Memory::acquire(alarms.gone);
 }
 
 class Block {
@@ -62,14 +78,17 @@ class Block {
 
   template <class Pending>
   __device__ __forceinline__ void wait(Pending pending) {
-    std::uint64_t awaited = 0;
+    std::uint32_t awaited = 0;
     const auto ready = [&] { return (awaited = pending()) == 0; };
     ok_ = ok_ && poll_until(ready, [&](std::uint64_t waited_ns, std::uint32_t gone) {
-            return judge(link, {awaited, waited_ns, gone, /*greets_at_once=*/true});
+            return judge(launch_of(link), link, awaited, waited_ns, gone);
           });
   }
 
   __device__ __forceinline__ bool sync() { return ok_ = __syncthreads_and(static_cast<int>(ok_)) != 0; }
+
+  /// The same, where warps reach it by different branches.
+  __device__ __forceinline__ bool sync_from_anywhere() { return ok_ = all_of_block(ok_); }
 
   template <class Body>
   __device__ __forceinline__ void once(Body body) {
@@ -92,6 +111,12 @@ class Block {
 
   __device__ void wake_peers() {}
 
+  /// Any sooner, the next kernel could take the room that a peer's lane, or another group's, still needs.
+  __device__ __forceinline__ void note_all_present() {
+    __syncwarp();
+    once([] { admit_next_kernel(); });
+  }
+
   __device__ void wipe(std::byte* at, std::uint32_t bytes) {
     auto* packets = reinterpret_cast<Packet*>(at);
 #pragma unroll 1
@@ -101,7 +126,7 @@ class Block {
     __syncthreads();
   }
 
-  __device__ void give_up(const Suspicion& suspicion) { judge(link, suspicion); }
+  __device__ void give_up(const Suspicion& suspicion) { judge(launch_of(link), link, 0, 0, 0, suspicion.overlapped); }
 
   __device__ __forceinline__ double* factors() {
     __shared__ double factors[kMaxDeviceRanks];

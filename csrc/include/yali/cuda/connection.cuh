@@ -9,6 +9,7 @@
 
 #include "yali/bootstrap/roster.hpp"
 #include "yali/cuda/launch.cuh"
+#include "yali/cuda/zero_copy.hpp"
 #include "yali/memory/device_memory.hpp"
 
 namespace yali::detail::cuda {
@@ -22,11 +23,11 @@ struct GpuFacts {
 };
 
 /// Every rank computes this from the same facts, so all arrive at the same layout.
-inline GpuBudget budget_of(const std::vector<GpuFacts>& ranks) {
+inline GpuBudget budget_of(const std::vector<GpuFacts>& ranks, const Config& config) {
   std::multiset<decltype(GpuFacts::uuid)> uuids;
   for (const GpuFacts& rank : ranks) uuids.insert(rank.uuid);
   const std::size_t distinct = std::set(uuids.begin(), uuids.end()).size();
-  GpuBudget budget{ranks[0].multiprocessors, ranks[0].resident_blocks, 1, distinct < ranks.size()};
+  GpuBudget budget{ranks[0].multiprocessors, ranks[0].resident_blocks, 1, distinct < ranks.size(), config};
   for (const GpuFacts& rank : ranks) {
     budget.multiprocessors = std::min(budget.multiprocessors, rank.multiprocessors);
     budget.resident_blocks = std::min(budget.resident_blocks, rank.resident_blocks);
@@ -92,11 +93,15 @@ class Connection {
       }
       return describe_gpu(device, loaded_, ranks_on_machine);
     });
-    setting_ = device_setting(roster.size(), budget_of(gpus));
+    const GpuBudget budget = budget_of(gpus, roster.config());
+    setting_ = device_setting(roster.size(), budget);
 
     const auto handles = roster.agree("GPU workspace", timeout, [&] {
       mailbox_ = allocate_mapped<Mailbox>();
+      witness_.emplace(mailbox_->alarms);
       workspace_ = allocate_zeroed(setting_.layout.bytes(), stream_.get());
+      if (setting_.tuning.thresholds.never_direct != kAny)
+        zero_copy_.emplace(roster, ZeroCopy::kCollectives, device, budget.tenants, mailbox_->alarms);
       return roster.size() > 1 ? export_memory(workspace_) : cudaIpcMemHandle_t{};
     });
     roster.all_succeed("GPU mapping", timeout, [&] {
@@ -117,21 +122,23 @@ class Connection {
   /// No peer is awaited: a call that has finished here has no write of theirs in flight, and the driver
   /// keeps the memory until their mappings are closed.
   ~Connection() {
-    try {
-      const OnDevice on_device(device_);
-      const BesideCapture beside_capture;
+    witness_.reset();
+    if (zero_copy_) zero_copy_->cache().stop();
+    Lulls::get().release_on(device_, [&] {
+      zero_copy_.reset();
       peers_.clear();
       workspace_.reset();
       mailbox_.reset();
       stream_.reset();
-    } catch (const Error&) {  // the context is gone, and its memory with it
-    }
+    });
   }
 
   [[nodiscard]] const Setting& setting() const { return setting_; }
   [[nodiscard]] const LoadedKernels& loaded() const { return loaded_; }
   [[nodiscard]] const Workspaces& workspaces() const { return workspaces_; }
   [[nodiscard]] Mailbox& mailbox() const { return *mailbox_; }
+  /// Null if it is switched off.
+  [[nodiscard]] ZeroCopy* zero_copy() { return zero_copy_ ? &*zero_copy_ : nullptr; }
 
   /// Tells every rank that this one has aborted, soon and beside any running call.
   void announce_abort() const {
@@ -149,6 +156,8 @@ class Connection {
   MappedHost<Mailbox> mailbox_;
   DeviceMemory workspace_;
   std::vector<PeerMapping> peers_;
+  std::optional<Lulls::Witness> witness_;
+  std::optional<ZeroCopy> zero_copy_;
 };
 
 }  // namespace yali::detail::cuda

@@ -31,9 +31,12 @@ class DeviceExecutor final : public Executor {
 
   void run(const Call& call, CudaStream stream, Timeout timeout) override {
     launch_.task = make_task(call, connection_->setting(), timeout);
+    launch_.norm = call.norm;
     launch_.seats[0] = {rank_, call.buffers, &connection_->mailbox()};
     std::ranges::copy(call.parts, launch_.parts);
     const OnDevice on_device(device_);
+    if (launch_.task.plan.may_run_direct) offer(call, stream);
+    const auto launching = Lulls::get().launching();
     order_.enqueue(
         stream, [&] { launch_kernel(launch_, 1, connection_->loaded(), stream); },
         [&](cudaGraph_t graph) { GraphLeases::all().grant(graph, connection_); });
@@ -41,6 +44,19 @@ class DeviceExecutor final : public Executor {
 
   void follow(CudaStream stream) override { order_.follow(stream); }
   void synchronize() override { order_.synchronize(); }
+
+  bool keep_mapped(const std::byte* buffer) override {
+    const OnDevice on_device(device_);
+    ZeroCopy* zero_copy = connection_->zero_copy();
+    return zero_copy != nullptr && zero_copy->cache().keep_mapped(buffer, peers());
+  }
+
+  Usage usage() override {
+    Usage usage{connection_->setting().layout.lanes, connection_->setting().layout.bytes()};
+    if (ZeroCopy* zero_copy = connection_->zero_copy()) zero_copy->add_to(usage);
+    return usage;
+  }
+
   void check() override { raise_if_failed(connection_->mailbox(), rank_); }
 
   Alarms& alarms() override { return connection_->mailbox().alarms; }
@@ -54,11 +70,25 @@ class DeviceExecutor final : public Executor {
   }
 
  private:
+  [[nodiscard]] std::uint32_t peers() const { return ((1U << connection_->setting().layout.ranks) - 1) ^ 1U << rank_; }
+
+  void offer(const Call& call, CudaStream stream) {
+    ZeroCopy& zero_copy = *connection_->zero_copy();
+    Seat& seat = launch_.seats[0];
+    seat.segments = zero_copy.table();
+    const Exposure exposure = exposure_of(call, launch_.task.plan, rank_);
+    if (!exposure.suits_direct) return;
+    const Use use{++offering_calls_, peers(), is_capturing(stream)};
+    seat.offers[kSend] = zero_copy.cache().offer(call.buffers.send, exposure.bytes[kSend], use);
+    seat.offers[kRecv] = zero_copy.cache().offer(call.buffers.recv, exposure.bytes[kRecv], use);
+  }
+
   int device_;
   int rank_;
   std::shared_ptr<Connection> connection_;
   CallOrder order_;
   Launch launch_{};
+  std::uint64_t offering_calls_ = 0;
 };
 
 }  // namespace yali::detail::cuda

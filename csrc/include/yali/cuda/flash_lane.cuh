@@ -159,13 +159,17 @@ class FlashLane : public Block {
   }
 
   /// Reads one packet of every peer at once, and returns the peers whose packet has not arrived. It also reads
-  /// the places of this rank and of absent ones: they lie inside the workspace, and that takes fewer instructions.
+  /// the places of absent ranks, and in a wide group this rank's: they lie inside the workspace, and that takes fewer
+  /// instructions.
   template <int kWidth>
   __device__ __forceinline__ std::uint32_t poll_all(const Packet* first, std::uint64_t own,
                                                     std::uint64_t (&words)[kWidth]) {
     Packet packets[kWidth];
 #pragma unroll
-    for (int rank = 0; rank < kWidth; ++rank) packets[rank] = Memory::load(first[rank * kPacketsPerRow]);
+    for (int rank = 0; rank < kWidth; ++rank) {
+      packets[rank] = kWidth <= 4 ? Memory::load_if(rank != link.rank(), first[rank * kPacketsPerRow])
+                                  : Memory::load(first[rank * kPacketsPerRow]);
+    }
     std::uint32_t stale = 0;
 #pragma unroll
     for (int rank = 0; rank < kWidth; ++rank) {

@@ -1,11 +1,11 @@
 // The kernels. Block x of a launch is lane x, and row y is the launch's y-th rank.
 #pragma once
 
-#include <set>
-
 #include "yali/buffer.hpp"
+#include "yali/cuda/direct_lane.cuh"
 #include "yali/cuda/flash_lane.cuh"
 #include "yali/cuda/launch_arguments.hpp"
+#include "yali/cuda/rms_norm.cuh"
 #include "yali/cuda/stream_lane.cuh"
 #include "yali/protocol/alltoallv.hpp"
 #include "yali/protocol/reductions.hpp"
@@ -32,31 +32,73 @@ __device__ __forceinline__ void each_output(const Link& link, const Range* parts
   }
 }
 
-inline __device__ __noinline__ void poison(Link link, const Range* parts) {
+inline __device__ __noinline__ void poison(const Launch& launch) {
+  const Link link = link_of(launch);
   if (!is_floating(link.task->fingerprint.type)) return;
-  each_output(link, parts, [&](Range range) {
+  each_output(link, launch.parts, [&](Range range) {
     fill_with_nans(link.seat->buffers.recv + range.offset, range.bytes, threadIdx.x, kBlockThreads);
+    if (launch.norm.row_bytes == 0) return;
+    fill_with_nans(launch.norm.new_residual + range.offset, range.bytes, threadIdx.x, kBlockThreads);
   });
 }
 
 template <class Lane, class Body>
 __device__ __forceinline__ void run_lane(const Launch& launch, Body collective) {
-  Lane lane(Link{{}, &launch.task, &launch.seats[blockIdx.y], launch.workspaces.at, blockIdx.x},
-            launch.task.plan.slice_bytes);
+  Lane lane(link_of(launch), launch.task.plan.slice_bytes);
+  if constexpr (RunsDirect<Lane>) {
+    if (launch.task.plan.may_run_direct) pin_buffers(lane, launch.parts);
+  }
   await_previous_kernel();
-  if (!take_turn(lane, [&] { collective(lane); })) poison(lane.link, launch.parts);
+  if (!take_turn(lane, [&] { collective(lane); })) poison(launch);
+  if constexpr (RunsDirect<Lane>) {
+    if (launch.task.plan.may_run_direct) unpin_buffers(lane);
+  }
 }
 
 template <class Lane>
 __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
     exchange_kernel(const __grid_constant__ Launch launch) {
-  run_lane<Lane>(launch, [&](Lane& lane) { exchange<typename Lane::Schedule>(lane, launch.parts); });
+  run_lane<Lane>(launch, [&](Lane& lane) {
+    if constexpr (RunsDirect<Lane>) {
+      if (launch.task.plan.may_run_direct && run_if_all_agree(lane, [&] { exchange_directly(lane, launch.parts); }))
+        return;
+    }
+    exchange<typename Lane::Schedule>(lane, launch.parts);
+  });
 }
 
-template <class Lane, bool kOnlyAllreduce = false>
+template <Serves kServes, class Lane>
+__device__ __forceinline__ void reduce_either_way(Lane& lane, const Launch& launch) {
+  if constexpr (RunsDirect<Lane>) {
+    if (launch.task.plan.may_run_direct && run_if_all_agree(lane, [&] { reduce_directly(lane, launch.parts); })) return;
+    lane.sync();  // the compiler then knows that warps are whole, and keeps Stream's counters in uniform registers
+  }
+  reduction<typename Lane::Schedule, kServes>(lane, launch.parts);
+}
+
+template <class Lane, Serves kServes = Serves::kAnyReduction>
 __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
     reduce_kernel(const __grid_constant__ Launch launch) {
-  run_lane<Lane>(launch, [&](Lane& lane) { reduction<typename Lane::Schedule, kOnlyAllreduce>(lane, launch.parts); });
+  run_lane<Lane>(launch, [&](Lane& lane) { reduce_either_way<kServes>(lane, launch); });
+}
+
+/// Apart from reduce_kernel, which it would slow by a tenth.
+template <class Lane, class T, Serves kServes>
+__global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
+    norm_kernel(const __grid_constant__ Launch launch) {
+  run_lane<Lane>(launch, [&](Lane& lane) {
+    RowNorm<T>(lane, launch.norm).prefetch();
+    const Seat* seat = lane.link.seat;
+    const std::size_t offset = lane.link.share().offset;
+    // Flash's sums stay in the block.
+    alignas(Vector) __shared__ std::byte kept[RunsDirect<Lane> ? 1 : kLongestFlashShare];
+    Seat detour = *seat;
+    detour.buffers.recv = RunsDirect<Lane> ? seat->buffers.recv : kept - offset;
+    if constexpr (!RunsDirect<Lane>) lane.link.seat = &detour;
+    reduce_either_way<kServes>(lane, launch);
+    lane.link.seat = seat;
+    if (lane.sync()) RowNorm<T>(lane, launch.norm).run(detour.buffers.recv + offset, seat->buffers.recv);
+  });
 }
 
 /// The lane of an alltoallv, which starts with Flash and may go on with Stream.
@@ -65,7 +107,7 @@ struct UnevenLane : FlashLane<void> {
 
   template <class Body>
   __device__ __forceinline__ void stream(std::uint32_t slice_bytes, Body body) {
-    StreamLane<void> streaming(link, slice_bytes);
+    DirectLane<void> streaming(link, slice_bytes);
     body(streaming);
     fail_unless(streaming.sync());
   }
@@ -89,40 +131,6 @@ __global__ void pack_kernel(const __grid_constant__ Grid grid, std::size_t width
   for (std::size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < grid.count; i += gridDim.x * blockDim.x) {
     memcpy(to_flat ? flat + i * width : grid.element(i), to_flat ? grid.element(i) : flat + i * width, width);
   }
-}
-
-using Kernel = void (*)(Launch);
-
-template <template <class> class Lane, bool kOnlyAllreduce = false>
-Kernel reducing_kernel(const Fingerprint& call) {
-  if (call.op == Op::kSum || call.op == Op::kAvg) {
-    if (call.type == DataType::kFloat16) return reduce_kernel<Lane<SumOf<Float16>>, kOnlyAllreduce>;
-    if (call.type == DataType::kBFloat16) return reduce_kernel<Lane<SumOf<BFloat16>>, kOnlyAllreduce>;
-    if (call.type == DataType::kFloat32) return reduce_kernel<Lane<SumOf<float>>, kOnlyAllreduce>;
-  }
-  return reduce_kernel<Lane<AnyReduction>>;
-}
-
-inline Kernel choose_kernel(const Fingerprint& call, Wire wire) {
-  const bool is_flash = wire == Wire::kFlash;
-  if (call.collective == Collective::kAlltoallv) return uneven_kernel<UnevenLane>;
-  if (!reduces(call.collective)) return is_flash ? exchange_kernel<FlashLane<void>> : exchange_kernel<StreamLane<void>>;
-  if (!is_flash) return reducing_kernel<StreamLane>(call);
-  // In a small allreduce, the branches for the other reductions would cost a tenth of the time.
-  return call.collective == Collective::kAllreduce ? reducing_kernel<FlashLane, true>(call)
-                                                   : reducing_kernel<FlashLane>(call);
-}
-
-inline std::set<Kernel> collective_kernels() {
-  std::set<Kernel> kernels;
-  for (int collective = 0; collective < kCollectives; ++collective) {
-    for (const DataType type : {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32, DataType::kUInt8}) {
-      for (const Wire wire : {Wire::kFlash, Wire::kStream}) {
-        kernels.insert(choose_kernel({.collective = static_cast<Collective>(collective), .type = type}, wire));
-      }
-    }
-  }
-  return kernels;
 }
 
 }  // namespace yali::detail::cuda

@@ -3,7 +3,7 @@
 
 #include <limits>
 
-#include "yali/cuda/kernels.cuh"
+#include "yali/cuda/kernel_choice.cuh"
 #include "yali/cuda/message_kernel.cuh"
 #include "yali/cuda/runtime.hpp"
 
@@ -14,13 +14,19 @@ namespace yali::detail::cuda {
 inline LoadedKernels load_kernels() {
   constexpr const char* kAction = "load Yali's kernels (were they built for this GPU's architecture?)";
   cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, mark_kernel<>), kAction);
-  check(cudaFuncGetAttributes(&attributes, pack_kernel<>), kAction);
-  check(cudaFuncGetAttributes(&attributes, message_kernel<>), kAction);
+  const auto load = [&](auto* kernel) {
+    // Only an idle multiprocessor can change its share of shared memory. With one share for all, any block fits beside
+    // a waiting one.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 50), kAction);
+    check(cudaFuncGetAttributes(&attributes, kernel), kAction);
+  };
+  load(mark_kernel<>);
+  load(pack_kernel<>);
+  load(message_kernel<>);
   int fewest = std::numeric_limits<int>::max();
   for (const Kernel kernel : collective_kernels()) {
     int blocks = 0;
-    check(cudaFuncGetAttributes(&attributes, kernel), kAction);
+    load(kernel);
     check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, kBlockThreads, 0), kAction);
     fewest = std::min(fewest, blocks);
   }
@@ -46,8 +52,8 @@ void launch_early(void (*kernel)(Arguments), dim3 grid, unsigned threads, const 
 /// Runs the first `seats` ranks of `launch`.
 inline void launch_kernel(const Launch& launch, unsigned seats, const LoadedKernels& loaded, cudaStream_t stream) {
   const Task& task = launch.task;
-  launch_early(choose_kernel(task.fingerprint, task.plan.wire), dim3(task.plan.lanes, seats), kBlockThreads, launch,
-               loaded, stream);
+  launch_early(choose_kernel(task.fingerprint, task.plan, launch.norm.row_bytes != 0), dim3(task.plan.lanes, seats),
+               kBlockThreads, launch, loaded, stream);
 }
 
 }  // namespace yali::detail::cuda

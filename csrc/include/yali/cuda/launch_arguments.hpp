@@ -13,6 +13,7 @@ struct Workspaces {
 struct Launch {
   Task task;
   Workspaces workspaces;
+  Norm norm;
   Seat seats[kMaxDeviceRanks];  // one, unless several ranks of this process share the GPU
   Range parts[2 * kMaxDeviceRanks];
 };

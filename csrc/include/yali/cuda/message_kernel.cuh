@@ -10,10 +10,15 @@
 // A warp moves a chunk by itself, so one warp's fence holds up no other. It serves one lane or several, in
 // the order of the chunks. The earliest unfinished chunk can therefore always move, and each end of a
 // channel may choose its own number of warps.
+//
+// A message that overflows the rings cannot be sent without its receiver anyway. So each lane's receiver answers
+// the first label with the address at which the sender has mapped the buffer, if it has. The sender then writes
+// all of the lane's chunks there, in one turn.
 #pragma once
 
 #include "yali/cuda/flash_lane.cuh"
 #include "yali/cuda/stream_lane.cuh"
+#include "yali/protocol/offers.hpp"
 
 namespace yali::detail::cuda {
 
@@ -34,6 +39,8 @@ inline std::uint32_t message_chunk(std::size_t bytes, std::uint32_t lanes) {
   return std::clamp<std::size_t>(round_up(bytes / lanes, kStreamTile), kStreamTile, kLongestChunk);
 }
 
+inline std::size_t ring_bytes(std::uint32_t lanes) { return std::size_t{lanes} * kMessageSlots * kLongestChunk; }
+
 struct Label {
   std::uint64_t tag;
   std::uint64_t bytes;
@@ -43,7 +50,10 @@ struct Label {
 /// live here so that a CUDA graph can replay.
 struct MessageLane {
   alignas(kLine) std::uint64_t arrived;
+  std::uint64_t withdrawn;  // the sender has failed, and will not use an address
   alignas(kLine) std::uint64_t freed;
+  std::uint64_t answered;
+  std::uint64_t address;
   alignas(kLine) std::uint64_t sent;  // like `received`, twice the count, plus one during a turn
   std::uint64_t received;
   struct alignas(kLine) Flagged {
@@ -78,12 +88,15 @@ struct Batch {
   struct Item {
     std::byte* data;
     Label label;
+    Offer offer;  // of a receive
     std::uint32_t chunk_bytes;
     bool is_floating;
+    bool may_run_direct;
   } items[kMessagesPerLaunch];
   std::uint32_t lanes;
   std::uint64_t* failed;  // in GPU memory: set by the first warp of this rank to give up
   MessageMailbox* mailbox;
+  SegmentTable* segments;
   std::uint64_t timeout_ns;
 };
 
@@ -102,7 +115,8 @@ __device__ __forceinline__ void report_message(const Batch& batch, Cause cause, 
 /// See poll_until.
 inline __device__ __noinline__ std::uint32_t judge_message(const Batch& batch, const Label& label,
                                                            std::uint64_t waited_ns, std::uint32_t gone) {
-  const Alarms& alarms = batch.mailbox->alarms;
+  Alarms& alarms = batch.mailbox->alarms;
+  Memory::store(alarms.waiting, 1);
   const Cause cause = is_called_off<Memory>(alarms, waited_ns)                  ? Cause::kAbort
                       : (gone & rank_bit(batch.channels[blockIdx.y].peer)) != 0 ? Cause::kGone
                       : waited_ns >= batch.timeout_ns                           ? Cause::kTimeout
@@ -111,7 +125,16 @@ inline __device__ __noinline__ std::uint32_t judge_message(const Batch& batch, c
   return Memory::load(*batch.failed) != 0 ? kHopeless : Memory::acquire(alarms.gone);
 }
 
-/// One warp's turn at one lane's next slot. Its methods return false, on every thread, if it gave up.
+inline __device__ __noinline__ void outstay_sender(const Batch& batch, const MessageLane& own, std::uint64_t count) {
+  stay<Memory>(batch.mailbox->alarms, [&](std::uint64_t /*waited_ns*/) {
+    const bool has_left = Memory::acquire(own.arrived) > count || Memory::acquire(own.withdrawn) != 0;
+    return has_left ? 0 : rank_bit(batch.channels[blockIdx.y].peer);
+  });
+}
+
+enum class Outcome { kFailed, kMovedChunk, kMovedLane };
+
+/// One warp's turn at one lane's next slot. Its methods return the same on every thread.
 class Handover {
  public:
   __device__ __forceinline__ Handover(const Batch& batch, const Batch::Channel& channel, std::uint32_t lane,
@@ -129,15 +152,25 @@ class Handover {
     count_ = __shfl_sync(~0U, before / 2, 0);
   }
 
-  __device__ __forceinline__ bool send(const std::byte* data, std::uint32_t bytes) {
+  /// `asks`: it is the lane's first chunk of a message that may run Direct.
+  __device__ __forceinline__ Outcome send(const Batch::Item& item, Piece piece, bool asks) {
+    const std::byte* data = item.data + piece.offset;
+    const std::uint32_t bytes = piece.bytes;
     const auto has_room = [&] { return Memory::acquire(own_.freed) + kMessageSlots > count_; };
-    if (!all(!failed_before_) || !all(await(has_room))) return false;
+    if (!all(!failed_before_) || !all(await(has_room))) return Outcome::kFailed;
     MessageLane::Flagged& flagged = peers_.flagged[slot()];
     if (leads()) {
       Memory::store(flagged.tag, flag().pack(label_.tag));
       Memory::store(flagged.bytes, flag().pack(label_.bytes));
     }
-    if (is_short()) {
+    if (asks && !all(await([&] { return Memory::acquire(own_.answered) > count_; }))) {
+      if (leads()) Memory::store(peers_.withdrawn, 1);
+      return Outcome::kFailed;
+    }
+    const std::uint64_t address = asks ? Memory::load(own_.address) : kUnmapped;
+    if (address != kUnmapped) {
+      write_lane(bits_as<std::byte*>(address), item, piece.offset);
+    } else if (is_short()) {
       each_word(bytes, [&](std::uint32_t index) {
         Memory::store(flagged.data[index], flag().pack(load_word(data, bytes, index)));
       });
@@ -147,12 +180,15 @@ class Handover {
     __syncwarp();
     if (leads() && !is_short()) Memory::release(peers_.arrived, count_ + 1);
     if (leads()) Memory::store(own_.sent, 2 * (count_ + 1));
-    return true;
+    return address != kUnmapped ? Outcome::kMovedLane : Outcome::kMovedChunk;
   }
 
-  __device__ __forceinline__ bool receive(std::byte* data, std::uint32_t bytes) {
+  __device__ __forceinline__ Outcome receive(const Batch::Item& item, Piece piece, bool answers) {
+    std::byte* data = item.data + piece.offset;
+    const std::uint32_t bytes = piece.bytes;
     MessageLane::Flagged& flagged = own_.flagged[slot()];
-    if (!all(!failed_before_) || !all(label_matches(flagged))) return false;
+    if (!all(!failed_before_) || !all(label_matches(flagged))) return Outcome::kFailed;
+    const std::uint64_t address = answers ? answer(item) : kUnmapped;
     bool ok = true;
     if (is_short()) {
       each_word(bytes, [&](std::uint32_t index) {
@@ -162,17 +198,22 @@ class Handover {
       });
     } else {
       ok = all(await([&] { return Memory::acquire(own_.arrived) > count_; }));
-      if (ok) copy<SlotMemory, UserMemory>(data, own_.slots[slot()], bytes);
+      if (ok && address == kUnmapped) copy<SlotMemory, UserMemory>(data, own_.slots[slot()], bytes);
+      if (address != kUnmapped && leads()) {
+        if (!ok) outstay_sender(batch_, own_, count_);
+        unpin<Memory>(batch_.segments, item.offer, address);
+        if (ok && piece.offset == 0) Memory::add(batch_.segments->direct_calls, 1);
+      }
     }
     // A word that no later message overwrote would pass for new when its flag comes round.
     const bool wipes = count_ % kFlagPeriod >= kFlagPeriod - kMessageSlots;
     if (wipes) each_word(kFlaggedChunk, [&](std::uint32_t index) { Memory::store(flagged.data[index], Packet{}); });
     if (leads()) Memory::store(own_.received, 2 * (count_ + 1));
-    if (!all(ok)) return false;
+    if (!all(ok)) return Outcome::kFailed;
     // Flagged words need no fence: every thread has seen their values, so no read of them is still to come.
     if (leads())
       is_short() && !wipes ? Memory::store(peers_.freed, count_ + 1) : Memory::release(peers_.freed, count_ + 1);
-    return true;
+    return address != kUnmapped ? Outcome::kMovedLane : Outcome::kMovedChunk;
   }
 
  private:
@@ -210,6 +251,31 @@ class Handover {
     return arrived && matches;
   }
 
+  [[nodiscard]] __device__ __forceinline__ std::uint64_t answer(const Batch::Item& item) const {
+    std::uint64_t address = 0;
+    if (leads()) {
+      address = pin<Memory>(batch_.segments, item.offer, batch_.channels[blockIdx.y].peer, item.data);
+      Memory::store(peers_.address, address);
+      Memory::release(peers_.answered, count_ + 1);
+    }
+    return __shfl_sync(~0U, address, 0);
+  }
+
+  __device__ __forceinline__ void write_lane(std::byte* to, const Batch::Item& item, std::size_t offset) const {
+    const std::size_t stride = std::size_t{batch_.lanes} * item.chunk_bytes;
+#pragma unroll 1
+    for (; offset < label_.bytes; offset += stride) {
+      // A warp has too few loads in flight to cover the latency of DRAM.
+      const Piece next = Range{0, label_.bytes}.cut(offset + stride, item.chunk_bytes);
+#pragma unroll 1
+      for (std::uint32_t line = threadIdx.x % kWarp * kLine; line < next.bytes; line += kWarp * kLine) {
+        prefetch_line(item.data + next.offset + line);
+      }
+      copy<UserMemory, UserMemory>(to + offset, item.data + offset,
+                                   Range{0, label_.bytes}.cut(offset, item.chunk_bytes).bytes);
+    }
+  }
+
   template <class Body>
   static __device__ __forceinline__ void each_word(std::uint32_t bytes, Body body) {
     for (std::uint32_t index = threadIdx.x % kWarp; index * kPacketData < bytes; index += kWarp) body(index);
@@ -240,16 +306,26 @@ __global__ void __launch_bounds__(kMovers, kBlocksPerMultiprocessor)
   bool ok = true;
   for (std::uint32_t index = channel.first; index < channel.first + channel.count; ++index) {
     const Batch::Item& item = batch.items[index];
+    const std::uint32_t warps = channel.blocks * kMoverWarps;
+    std::uint32_t moved_lanes = 0;  // a bit for each of this warp's lanes
     // An empty message still takes a slot of lane 0, for its label.
     for (std::size_t chunk = threadIdx.x / kWarp * channel.blocks + blockIdx.x;
-         chunk * item.chunk_bytes < item.label.bytes || chunk == 0; chunk += channel.blocks * kMoverWarps) {
+         chunk * item.chunk_bytes < item.label.bytes || chunk == 0; chunk += warps) {
+      const std::uint32_t lane = chunk & (batch.lanes - 1);
+      const std::uint32_t bit = 1U << (lane >> (__ffs(static_cast<int>(warps)) - 1));
+      if ((moved_lanes & bit) != 0) continue;
       const Piece piece = Range{0, item.label.bytes}.cut(chunk * item.chunk_bytes, item.chunk_bytes);
-      std::byte* data = item.data + piece.offset;
       if (ok) {
-        Handover handover(batch, channel, chunk & (batch.lanes - 1), item.label);
-        ok = channel.sends ? handover.send(data, piece.bytes) : handover.receive(data, piece.bytes);
+        Handover handover(batch, channel, lane, item.label);
+        const bool opens = item.may_run_direct && chunk == lane;
+        const Outcome outcome =
+            channel.sends ? handover.send(item, piece, opens) : handover.receive(item, piece, opens);
+        ok = outcome != Outcome::kFailed;
+        if (outcome == Outcome::kMovedLane) moved_lanes |= bit;
       }
-      if (!ok && !channel.sends && item.is_floating) fill_with_nans(data, piece.bytes, threadIdx.x % kWarp, kWarp);
+      if (!ok && !channel.sends && item.is_floating) {
+        fill_with_nans(item.data + piece.offset, piece.bytes, threadIdx.x % kWarp, kWarp);
+      }
     }
   }
 }

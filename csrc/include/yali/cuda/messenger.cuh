@@ -13,15 +13,24 @@ namespace yali::detail::cuda {
 
 class DeviceMessenger final : public GpuMessenger {
  public:
-  DeviceMessenger(Messenger& host, int rank, int ranks, int device, int ranks_on_machine)
-      : host_(host), rank_(rank), lanes_(message_lanes(ranks)), device_(device) {
+  DeviceMessenger(Messenger& host, Roster& roster, int device, int ranks_on_machine)
+      : host_(host),
+        rank_(roster.rank()),
+        config_(roster.config()),
+        lanes_(message_lanes(roster.size())),
+        device_(device) {
     const OnDevice on_device(device);
     const BesideCapture beside_capture;
+    memory_->device = device;
     stream_ = make_stream();
     loaded_ = load_kernels();
     facts_ = describe_gpu(device, loaded_, ranks_on_machine);
     memory_->mailbox = allocate_mapped<MessageMailbox>();
     memory_->failed = allocate_zeroed(sizeof(std::uint64_t), stream_.get());
+    memory_->witness.emplace(memory_->mailbox->alarms);
+    if (config_.zero_copy_mb == 0) return;
+    memory_->zero_copy.emplace(roster, ZeroCopy::kMessages, device, budget_of({facts_}, config_).tenants,
+                               memory_->mailbox->alarms);
   }
 
   DeviceMessenger(const DeviceMessenger&) = delete;
@@ -51,12 +60,19 @@ class DeviceMessenger final : public GpuMessenger {
       if (!memory_->pairs.contains(transfer.peer)) strangers.insert(transfer.peer);
     }
     connect(strangers, timeout);
+    ++batches_;
+    const auto launching = Lulls::get().launching();
     if (transfers.size() > kMessagesPerLaunch) return launch_side_by_side(batch, gpu.stream, timeout);
     if (!transfers.empty()) launch(batch, gpu.stream, timeout);
   }
 
   void synchronize() override {
     for (const auto& [key, channel] : channels_) channel.order.synchronize();
+  }
+
+  void add_to(Usage& usage) override {
+    usage.workspace_bytes += memory_->pairs.size() * pair_bytes();
+    if (memory_->zero_copy) memory_->zero_copy->add_to(usage);
   }
 
   void check() override {
@@ -106,9 +122,23 @@ class DeviceMessenger final : public GpuMessenger {
 
   /// All that a captured batch refers to.
   struct Resources {
+    int device = 0;
     MappedHost<MessageMailbox> mailbox;
     DeviceMemory failed;
     std::map<int, Pair> pairs;
+    std::optional<Lulls::Witness> witness;
+    std::optional<ZeroCopy> zero_copy;
+
+    ~Resources() {
+      witness.reset();
+      if (zero_copy) zero_copy->cache().stop();
+      Lulls::get().release_on(device, [&] {
+        zero_copy.reset();
+        pairs.clear();
+        failed.reset();
+        mailbox.reset();
+      });
+    }
   };
 
   struct Hello {
@@ -116,11 +146,28 @@ class DeviceMessenger final : public GpuMessenger {
     cudaIpcMemHandle_t handle;
   };
 
+  [[nodiscard]] std::size_t pair_bytes() const { return sizeof(Header) + lanes_ * sizeof(MessageLane); }
+
+  Batch::Item make_item(const Transfer& transfer, cudaStream_t stream) {
+    Batch::Item item{.data = transfer.data,
+                     .label = {static_cast<std::uint64_t>(transfer.envelope.tag), transfer.bytes},
+                     .offer = {},
+                     .chunk_bytes = message_chunk(transfer.bytes, lanes_),
+                     .is_floating = transfer.is_floating,
+                     .may_run_direct = memory_->zero_copy && transfer.bytes > ring_bytes(lanes_)};
+    if (!item.may_run_direct || transfer.sends) return item;
+    const Use use{batches_, 1U << transfer.peer, is_capturing(stream)};
+    item.offer = transfer.peer == rank_ ? Offer::as_it_is()
+                                        : memory_->zero_copy->cache().offer(transfer.data, transfer.bytes, use);
+    return item;
+  }
+
   void launch(const std::map<ChannelKey, Transfers>& messages, cudaStream_t stream, Timeout timeout) {
     Batch batch{};
     batch.lanes = lanes_;
     batch.failed = reinterpret_cast<std::uint64_t*>(memory_->failed.get());
     batch.mailbox = memory_->mailbox.get();
+    batch.segments = memory_->zero_copy ? memory_->zero_copy->table() : nullptr;
     batch.timeout_ns = timeout.count();
     std::vector<CallOrder*> orders;
     std::uint8_t items = 0;
@@ -130,10 +177,8 @@ class DeviceMessenger final : public GpuMessenger {
       const std::uint8_t first = items;
       std::size_t most_chunks = 1;
       for (const Transfer* transfer : list) {
-        const std::uint32_t chunk = message_chunk(transfer->bytes, lanes_);
-        const Label label{static_cast<std::uint64_t>(transfer->envelope.tag), transfer->bytes};
-        batch.items[items++] = {transfer->data, label, chunk, transfer->is_floating};
-        most_chunks = std::max(most_chunks, divide_up(transfer->bytes, chunk));
+        const Batch::Item& item = batch.items[items++] = make_item(*transfer, stream);
+        most_chunks = std::max(most_chunks, divide_up(transfer->bytes, item.chunk_bytes));
       }
       const Pair& pair = memory_->pairs.at(peer);
       // Every channel that has been used may be waiting for its peer at the same time.
@@ -201,8 +246,7 @@ class DeviceMessenger final : public GpuMessenger {
     // Every handle is offered before any is awaited, or a ring of first messages would deadlock.
     std::map<int, std::pair<std::shared_ptr<std::array<Hello, 2>>, std::future<void>>> greetings;
     for (const int peer : peers) {
-      const DeviceMemory& own = memory_->pairs[peer].own =
-          allocate_zeroed(sizeof(Header) + lanes_ * sizeof(MessageLane), stream_.get());
+      const DeviceMemory& own = memory_->pairs[peer].own = allocate_zeroed(pair_bytes(), stream_.get());
       const auto hellos = std::make_shared<std::array<Hello, 2>>();
       (*hellos)[0] = {facts_, export_memory(own)};
       greetings[peer] = {hellos, swap(peer, "GPU pair", &(*hellos)[0], &(*hellos)[1], sizeof(Hello), timeout, hellos)};
@@ -211,7 +255,7 @@ class DeviceMessenger final : public GpuMessenger {
       greeting.second.get();
       const Hello& theirs = (*greeting.first)[1];
       Pair& pair = memory_->pairs[peer];
-      GpuBudget budget = budget_of({facts_, theirs.gpu});
+      GpuBudget budget = budget_of({facts_, theirs.gpu}, config_);
       // Two ranks on one GPU may be a sign that all are.
       if (budget.shared && peer != rank_) budget.tenants = std::max(budget.tenants, facts_.ranks_on_machine);
       pair.resident_blocks = budget.blocks_per_call();
@@ -225,6 +269,7 @@ class DeviceMessenger final : public GpuMessenger {
 
   Messenger& host_;
   int rank_;
+  Config config_;
   std::uint32_t lanes_;
   int device_;
   LoadedKernels loaded_{};
@@ -232,6 +277,7 @@ class DeviceMessenger final : public GpuMessenger {
   PrivateStream stream_;
   std::shared_ptr<Resources> memory_ = std::make_shared<Resources>();
   std::map<ChannelKey, Channel> channels_;
+  std::uint64_t batches_ = 0;
   std::vector<std::future<void>> mapped_by_peers_;
 };
 

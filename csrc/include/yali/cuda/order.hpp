@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <utility>
 
+#include "yali/cuda/lulls.hpp"
 #include "yali/cuda/runtime.hpp"
 
 namespace yali::detail::cuda {
@@ -13,6 +15,7 @@ class CallOrder {
   explicit CallOrder(int device) : device_(device) {
     const OnDevice on_device(device);
     for (Tail* tail : {&eager_, &captured_}) tail->done = make_event();
+    witness_.emplace([this] { return cudaEventQuery(eager_.done.get()) == cudaErrorNotReady; });
   }
 
   /// Calls `launch`, which queues one kernel on `stream`, so that it runs after the previous one.
@@ -71,6 +74,7 @@ class CallOrder {
   Tail eager_;
   Tail captured_;
   unsigned long long capture_ = 0;
+  std::optional<Lulls::Witness> witness_;
 };
 
 }  // namespace yali::detail::cuda

@@ -38,6 +38,16 @@ struct Memory {
     return value;
   }
 
+  /// One instruction whether or not it is wanted. If not, it gives zeros.
+  static __device__ __forceinline__ Packet load_if(bool wanted, const Packet& packet) {
+    Packet value{};
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2]; }"
+                 : "+l"(value.low), "+l"(value.high)
+                 : "l"(&packet), "r"(static_cast<int>(wanted))
+                 : "memory");
+    return value;
+  }
+
   static __device__ __forceinline__ void store(Packet& packet, const Packet& value) {
     asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};"
                  :
@@ -52,6 +62,25 @@ struct Memory {
     asm volatile("atom.relaxed.gpu.global.or.b64 %0, [%1], 1;" : "=l"(before) : "l"(&word) : "memory");
     return before;
   }
+
+  // The same holds for these two.
+  static __device__ __forceinline__ void add(std::uint64_t& word, std::int64_t value) {
+    asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" : : "l"(&word), "l"(value) : "memory");
+  }
+
+  static __device__ __forceinline__ std::uint64_t fetch_add(std::uint64_t& word, std::int64_t value) {
+    std::uint64_t before = 0;
+    asm volatile("atom.acquire.gpu.global.add.u64 %0, [%1], %2;" : "=l"(before) : "l"(&word), "l"(value) : "memory");
+    return before;
+  }
+
+  static __device__ __forceinline__ std::uint64_t now_ns() {
+    std::uint64_t time = 0;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+  }
+
+  static __device__ __forceinline__ void pause() { __nanosleep(500); }
 };
 
 /// With an explicit rounding mode an instruction is never fused, and without .ftz it keeps subnormals.
@@ -70,6 +99,11 @@ struct Math {
   YALI_ROUNDED(multiply, "mul")
   YALI_ROUNDED(divide, "div")
 #undef YALI_ROUNDED
+
+  static __device__ __forceinline__ float inverse_root(float value) {
+    asm("rsqrt.approx.f32 %0, %0;" : "+f"(value));
+    return value;
+  }
 
   static __device__ __forceinline__ float to_float(double value) {
     float rounded = 0;
@@ -98,6 +132,11 @@ __device__ __forceinline__ ulonglong2 load_if(bool wanted, const ulonglong2* at,
 
 __device__ __forceinline__ void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" : : "l"(at)); }
 
+/// Into this multiprocessor's own cache: a line for each thread of the block, as far as `bytes` go.
+__device__ __forceinline__ void prefetch_nearby(const std::byte* at, std::size_t bytes) {
+  if (threadIdx.x * kLine < bytes) asm volatile("prefetch.global.L1 [%0];" : : "l"(at + threadIdx.x * kLine));
+}
+
 /// Drops a 128-byte line from the L2 cache without writing it back. It counts as a write of an unknown value.
 __device__ __forceinline__ void discard_line([[maybe_unused]] void* at) {
 #if __CUDA_ARCH__ >= 800
@@ -113,10 +152,14 @@ __device__ __forceinline__ std::uint32_t thread_index() {
   return index;
 }
 
-__device__ __forceinline__ std::uint64_t now_ns() {
-  std::uint64_t time = 0;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
-  return time;
+/// A barrier like __syncthreads_and, but threads may reach it at different places in the code.
+__device__ __forceinline__ bool all_of_block(bool holds) {
+  int all = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.and.pred p, 0, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(all)
+               : "r"(static_cast<int>(holds))
+               : "memory");
+  return all != 0;
 }
 
 /// A kernel launched with programmatic serialisation may start while the one before it is ending.
@@ -124,6 +167,13 @@ __device__ __forceinline__ std::uint64_t now_ns() {
 __device__ __forceinline__ void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
+}
+
+/// Once every block has said so, the next kernel may start, if it is of that kind.
+__device__ __forceinline__ void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

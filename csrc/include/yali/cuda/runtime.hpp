@@ -22,14 +22,22 @@ inline void check(cudaError_t result, std::string_view action) {
   throw Error(message);
 }
 
-/// Asks the driver, which the runtime can reach without the program linking to it.
+/// The runtime can reach the driver without the program linking to it.
+template <class Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), "reach the driver");
+  return reinterpret_cast<Function*>(function);
+}
+
+inline bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream, &status), "query the stream");
+  return status != cudaStreamCaptureStatusNone;
+}
+
 inline bool thread_has_context() {
-  using GetCurrent = int (*)(void**);
-  static const auto get_current = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", &function, 12000, cudaEnableDefault), "reach the driver");
-    return reinterpret_cast<GetCurrent>(function);
-  }();
+  static auto* const get_current = driver_function<int(void**)>("cuCtxGetCurrent");
   void* context = nullptr;
   return get_current(&context) == 0 && context != nullptr;
 }

@@ -43,9 +43,9 @@ class Services final : public GpuRuntime {
     return std::make_unique<Team>(devices);
   }
 
-  std::unique_ptr<GpuMessenger> make_messenger(Messenger& host, int rank, int ranks, int device,
+  std::unique_ptr<GpuMessenger> make_messenger(Messenger& host, Roster& roster, int device,
                                                int ranks_on_machine) override {
-    return std::make_unique<DeviceMessenger>(host, rank, ranks, device, ranks_on_machine);
+    return std::make_unique<DeviceMessenger>(host, roster, device, ranks_on_machine);
   }
 
   std::optional<int> device_of(const void* pointer) override {

@@ -83,6 +83,25 @@ __device__ __forceinline__ void copy_tile(std::byte* to, const std::byte* from, 
                                bytes / sizeof(Vector));
 }
 
+/// Result i is the reduction of load(rank, i) over the ranks. All loads are in flight together.
+template <class Reducer, int kWidth, int kBatch, class Load>
+__device__ __forceinline__ void reduce_vectors(Vector (&results)[kBatch], const ReduceArguments& arguments, Load load) {
+  std::uint64_t low[kBatch][kWidth];
+  std::uint64_t high[kBatch][kWidth];
+#pragma unroll
+  for (int rank = 0; rank < kWidth; ++rank) {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const Vector vector = load(rank, i);
+      low[i][rank] = vector.x;
+      high[i][rank] = vector.y;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kBatch; ++i)
+    results[i] = {Reducer::reduce(low[i], arguments), Reducer::reduce(high[i], arguments)};
+}
+
 template <class Reducer>
 class StreamLane : public Block {
  public:
@@ -228,24 +247,12 @@ class StreamLane : public Block {
     // Whole warps, which synchronise before they discard.
     each_index((count + kWarp - 1) / kWarp * kWarp, kBatch * kMovers, [&](std::uint32_t first) {
       // With a branch between two loads, the compiler waits for the first. So indices past the end repeat the last.
-      std::uint64_t low[kBatch][kWidth] = {};
-      std::uint64_t high[kBatch][kWidth] = {};
-#pragma unroll
-      for (int rank = 0; rank < kWidth; ++rank) {
+      Vector results[kBatch];
+      reduce_vectors<Reducer, kWidth>(results, arguments, [&](int rank, int i) {
         const bool is_own = rank == link.rank();
         const auto* source = is_own ? own : reinterpret_cast<const Vector*>(link.box(boxes, rank, link.rank()));
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          const Vector vector = load_if(rank < link.ranks(), source + lesser(first + i * kMovers, count - 1), is_own);
-          low[i][rank] = vector.x;
-          high[i][rank] = vector.y;
-        }
-      }
-      Vector results[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        results[i] = {Reducer::reduce(low[i], arguments), Reducer::reduce(high[i], arguments)};
-      }
+        return load_if(rank < link.ranks(), source + lesser(first + i * kMovers, count - 1), is_own);
+      });
       if (link.task->plan.discards) discard_contributions<kBatch>(boxes, first, count);
       deliver(results, first, count, target, onward, kNobody, only);
     });

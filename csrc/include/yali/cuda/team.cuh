@@ -27,7 +27,7 @@ class Team final : public LocalTeam {
       share.ranks.push_back(rank);
       facts.push_back(describe_gpu(device, share.loaded, 0));
     }
-    setting_ = device_setting(devices.size(), budget_of(facts));
+    setting_ = device_setting(devices.size(), budget_of(facts, Config::from_environment()));
     for (int rank = 0; rank < std::ssize(devices); ++rank) {
       const OnDevice on_device(devices[rank]);
       mailboxes_.push_back(allocate_mapped<Mailbox>());
@@ -40,12 +40,20 @@ class Team final : public LocalTeam {
 
   void run(const Call& call, std::span<const Buffers> buffers, Timeout timeout) override {
     check();
+    const auto launching = Lulls::get().launching();  // until the call has ended
     launch_.task = make_task(call, setting_, timeout);
     for (const auto& [device, share] : shares_) {
       const OnDevice on_device(device);
       for (std::size_t seat = 0; seat < share.ranks.size(); ++seat) {
         const int rank = share.ranks[seat];
         launch_.seats[seat] = {rank, buffers[rank], mailboxes_[rank].get()};
+        Call own = call;
+        own.buffers = buffers[rank];
+        // Peer access covers memory from cudaMalloc, and not a pool's.
+        if (exposure_of(own, launch_.task.plan, rank).suits_direct && describe_segment(own.buffers.send).id != 0 &&
+            describe_segment(own.buffers.recv).id != 0) {
+          std::ranges::fill(launch_.seats[seat].offers, Offer::as_it_is());
+        }
       }
       cuda::check(cudaEventRecord(share.ready.get(), nullptr), "follow the default stream");
       cuda::check(cudaStreamWaitEvent(share.stream.get(), share.ready.get()), "follow the default stream");

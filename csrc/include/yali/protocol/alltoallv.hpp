@@ -2,9 +2,10 @@
 //
 // The head of every part, whose length is fixed, goes by Flash. Beside it a lane tells each peer the bytes
 // meant for that peer, which the peer checks, and the rank's longest part. If any part is longer than a
-// head, all ranks then work out the same split of the tails, which go by Stream.
+// head, all ranks then work out the same split of the tails, which go by Stream or Direct.
 #pragma once
 
+#include "yali/protocol/direct.hpp"
 #include "yali/protocol/exchanges.hpp"
 #include "yali/protocol/failure.hpp"
 
@@ -63,11 +64,22 @@ YALI_SHARED void deal_unevenly(Lane& lane, const Range* parts) {
   const auto chunks = static_cast<std::uint32_t>(divide_up(per_lane, plan.tail_slice_bytes));
   const auto chunk_bytes = static_cast<std::uint32_t>(round_up(divide_up(per_lane, chunks), kLine));
   lane.stream(chunk_bytes, [&](auto& streaming) {
+    const std::size_t length = std::size_t{chunks} * chunk_bytes;
+    const Range share{heads + link.lane * length, length};
+    if constexpr (RunsDirect<std::remove_reference_t<decltype(streaming)>>) {
+      if (plan.may_run_direct) {
+        pin_buffers(streaming, parts);
+        streaming.sync();
+        const bool is_done = run_if_all_agree(streaming, [&] { deal_directly(streaming, parts, share); });
+        unpin_buffers(streaming);
+        if (is_done) return;
+      }
+    }
     Stream::one_hop(
         streaming, [&](auto boxes, Piece chunk) { send_parts(streaming, parts, boxes, chunk); },
         [&](auto boxes, Piece chunk) { receive_parts(streaming, parts, boxes, chunk); }, chunks,
         [&](std::uint32_t index) {
-          return Piece{heads + (std::size_t{link.lane} * chunks + index) * chunk_bytes, chunk_bytes};
+          return Piece{share.offset + std::size_t{index} * chunk_bytes, chunk_bytes};
         });
   });
 }

@@ -30,6 +30,16 @@ YALI_SHARED constexpr bool reduces(Collective collective) { return collective <=
 /// Each peer gets other data.
 YALI_SHARED constexpr bool is_personal(Collective collective) { return collective >= Collective::kGather; }
 
+/// The call comes with Call::parts.
+YALI_SHARED constexpr bool has_parts(Collective collective) {
+  return is_personal(collective) || collective == Collective::kReduceScatter || collective == Collective::kAllgather;
+}
+
+/// Under Direct. In the other collectives, ranks only read each other's buffers.
+YALI_SHARED constexpr bool writes_to_peers(Collective collective) {
+  return collective != Collective::kReduceScatter && collective < Collective::kScatter;
+}
+
 /// A run of bytes, counted from a buffer's start.
 template <class Length>
 struct Extent {
@@ -65,6 +75,19 @@ struct Buffers {
   const double* factor_at = nullptr;  // ...unless it is read from here when the call runs
 };
 
+/// A residual add and an RMSNorm after an allreduce, if `row_bytes` is not zero; see cuda/rms_norm.cuh.
+struct Norm {
+  const std::byte* residual = nullptr;
+  const std::byte* weight = nullptr;
+  std::byte* new_residual = nullptr;
+  float epsilon = 0;
+  float inverse_width = 0;
+  std::uint32_t row_bytes = 0;  // whole units
+};
+inline constexpr std::uint32_t kNormUnit = 512;
+inline constexpr std::uint32_t kMostNormUnits = 128;
+inline constexpr std::uint32_t kMostLanesPerRow = 32;
+
 struct Call {
   Fingerprint fingerprint;
   Buffers buffers;
@@ -72,12 +95,19 @@ struct Call {
   std::span<const Range> parts;
   std::size_t longest_part = 0;  // of any rank; in an alltoallv, of this one
   Algorithm algorithm = Algorithm::kAuto;
+  Norm norm = {};
 
   /// The most bytes that one rank has for another.
   [[nodiscard]] std::size_t bytes() const {
     return parts.empty() ? fingerprint.count * facts(fingerprint.type).bytes : longest_part;
   }
 };
+
+inline std::size_t end_of(std::span<const Range> parts) {
+  std::size_t end = 0;
+  for (const Range& part : parts) end = std::max(end, part.bytes == 0 ? 0 : part.offset + part.bytes);
+  return end;
+}
 
 /// FNV-1a over the lengths of the parts.
 inline std::uint32_t digest(std::span<const Range> parts) {

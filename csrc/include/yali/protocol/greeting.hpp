@@ -62,6 +62,7 @@ YALI_SHARED void hear(Lane& lane) {
                                                                                                      : rank_bit(peer);
     });
   });
+  lane.note_all_present();
   if (link.task->fingerprint.op != Op::kPremulSum) return;
 
   lane.each_peer([&](int peer) {

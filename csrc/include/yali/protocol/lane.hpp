@@ -21,6 +21,7 @@
 //   once(f), from_one(f)             runs f on one thread; from_one hands its result to all
 //   each_peer(f)                     runs f(peer) on one thread per peer
 //   wake_peers()                     rouses peers that went to sleep in a wait
+//   note_all_present()               after each_peer() has heard them
 //   wipe(at, bytes), give_up(suspicion), factors()
 //                                    see turn.hpp and greeting.hpp
 //

@@ -9,7 +9,7 @@
 // so old data cannot pass for a flag.
 #pragma once
 
-#include "yali/types.hpp"
+#include "yali/protocol/call.hpp"
 
 namespace yali::detail {
 
@@ -36,15 +36,17 @@ struct alignas(kLine) Header {
 struct LaneState {
   alignas(kLine) std::uint64_t calls;   // twice the lane's calls in this flag period, plus one while it runs
   alignas(kLine) std::uint32_t asleep;  // the futex of a CPU lane
+  alignas(kLine) std::uint64_t unit_sums[kMostNormUnits];  // an inbox; see cuda/rms_norm.cuh
 };
 
 /// What one sender tells one receiver about a call, whatever the algorithm.
 struct alignas(kLine) Control {
-  Packet greeting[2];  // the fingerprint
-  Packet factor;       // under Op::kPremulSum
-  Packet first_data;   // on a CPU, Flash's first packet: it then arrives in the greeting's cache line
-  Packet lengths[2];   // in an alltoallv: the bytes for this receiver, and the sender's longest part
-  std::uint64_t step;  // Stream's progress, under the call's flag
+  Packet greeting[2];     // the fingerprint
+  Packet factor;          // under Op::kPremulSum
+  Packet first_data;      // on a CPU, Flash's first packet: it then arrives in the greeting's cache line
+  Packet lengths[2];      // in an alltoallv: the bytes for this receiver, and the sender's longest part
+  std::uint64_t step;     // Stream's progress, under the call's flag
+  std::uint64_t parting;  // how Direct has ended, under the call's flag; see vote.hpp
 };
 
 /// Two for a call's first chunk, two for later first hops and three for last hops; see stream.hpp.

@@ -26,11 +26,30 @@ inline Task make_task(const Call& call, const Setting& setting, std::chrono::nan
 /// Completes a list of workspaces whose first `ranks` entries are set; see Link::workspaces.
 inline void list_twice(std::byte** workspaces, int ranks) { std::copy_n(workspaces, ranks, workspaces + ranks); }
 
+/// Names the segment of GPU memory that holds a buffer; see offers.hpp. As it is by default, it vetoes Direct.
+struct Offer {
+  static constexpr std::uint32_t kNoSlot = ~0U;
+
+  std::uint32_t slot = 0;
+  std::uint32_t ticket = 0;  // tells the segments apart that the slot has held
+
+  /// For a buffer that no peer touches, or that all address alike.
+  static constexpr Offer as_it_is() { return {kNoSlot, 1}; }
+};
+
+// A call's two buffers.
+inline constexpr int kSend = 0;
+inline constexpr int kRecv = 1;
+
+struct SegmentTable;
+
 /// The part that is one rank's own.
 struct Seat {
   int rank;
   Buffers buffers;
   Mailbox* mailbox;
+  SegmentTable* segments = nullptr;
+  Offer offers[2] = {};
 };
 
 /// One box per sender, at the same offset in every workspace.

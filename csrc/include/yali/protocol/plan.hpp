@@ -21,6 +21,9 @@ struct Plan {
   std::uint32_t chunk_bytes;
   std::uint32_t slice_bytes;           // what one box holds of a chunk
   std::uint32_t tail_slice_bytes = 0;  // see alltoallv.hpp
+  std::size_t portion_bytes = 0;       // what one rank works on under Direct, of a share that all have
+  bool may_run_direct = false;         // in place of Stream
+  std::uint8_t lanes_per_row = 1;      // before a Norm
 };
 
 /// How many slices a chunk has. A broadcast's root relays none, so it sends the message only once.
@@ -48,6 +51,36 @@ inline Plan split(const Call& call, const Layout& layout, Wire wire, bool two_ho
           .slice_bytes = static_cast<std::uint32_t>(slice)};
 }
 
+/// The same before a Norm, where a lane takes whole rows, or one of a power of two of equal pieces of a row.
+inline Plan split_rows(const Call& call, const Layout& layout, Wire wire, bool two_hops, std::size_t lanes,
+                       Slices limits) {
+  const std::size_t rows = call.bytes() / call.norm.row_bytes;
+  std::size_t pieces = 1;
+  while (2 * pieces * rows <= lanes && pieces < kMostLanesPerRow && call.norm.row_bytes % (2 * pieces * kNormUnit) == 0)
+    pieces *= 2;
+  const std::size_t owners = slices(call, layout, two_hops);
+  const std::size_t capacity = owners * (wire == Wire::kFlash ? layout.flash_box : limits.longest);
+  const std::size_t piece = call.norm.row_bytes / pieces;
+  const std::size_t per_lane = divide_up(rows * pieces, lanes);
+  const std::size_t chunks_per_piece = std::bit_ceil(divide_up(piece, capacity));
+  const std::size_t chunks = piece > capacity ? per_lane * chunks_per_piece : divide_up(per_lane, capacity / piece);
+  const std::size_t chunk = piece > capacity ? piece / chunks_per_piece : divide_up(per_lane, chunks) * piece;
+  return {.wire = wire,
+          .two_hops = two_hops,
+          .discards = limits.discards,
+          .lanes = static_cast<std::uint32_t>(divide_up(call.bytes(), chunks * chunk)),
+          .chunks = static_cast<std::uint32_t>(chunks),
+          .chunk_bytes = static_cast<std::uint32_t>(chunk),
+          .slice_bytes = static_cast<std::uint32_t>(round_up(divide_up(chunk, owners), kLine)),
+          .lanes_per_row = static_cast<std::uint8_t>(pieces)};
+}
+
+inline void allow_direct(Plan& plan, Collective collective, std::uint32_t ranks) {
+  const std::uint32_t portions = collective == Collective::kBroadcast && ranks > 2 ? ranks - 1 : ranks;
+  plan.portion_bytes = round_up(divide_up(std::size_t{plan.chunks} * plan.chunk_bytes, portions), kLine);
+  plan.may_run_direct = true;
+}
+
 inline Plan choose_plan(const Call& call, const Layout& layout, const Tuning& tuning) {
   const std::size_t bytes = call.bytes();
   const Collective collective = call.fingerprint.collective;
@@ -59,8 +92,8 @@ inline Plan choose_plan(const Call& call, const Layout& layout, const Tuning& tu
   };
   const auto spread = [&](Wire wire, bool two_hops) {
     const std::size_t per_lane = wire == Wire::kFlash ? std::min(kFlashLaneBytes, layout.flash_box) : kStreamLaneBytes;
-    return split(call, layout, wire, two_hops, std::clamp<std::size_t>(divide_up(bytes, per_lane), 1, layout.lanes),
-                 limits);
+    return (call.norm.row_bytes != 0 ? split_rows : split)(
+        call, layout, wire, two_hops, std::clamp<std::size_t>(divide_up(bytes, per_lane), 1, layout.lanes), limits);
   };
 
   if (collective == Collective::kAlltoallv) {
@@ -73,7 +106,8 @@ inline Plan choose_plan(const Call& call, const Layout& layout, const Tuning& tu
             .chunks = 1,
             .chunk_bytes = head,
             .slice_bytes = head,
-            .tail_slice_bytes = std::min(limits.longest, 2 * limits.shortest)};
+            .tail_slice_bytes = std::min(limits.longest, 2 * limits.shortest),
+            .may_run_direct = tuning.thresholds.never_direct != kAny};
   }
   if (call.algorithm != Algorithm::kAuto) {
     const bool two_hops =
@@ -86,11 +120,17 @@ inline Plan choose_plan(const Call& call, const Layout& layout, const Tuning& tu
 
   const bool relays =
       can_relay && (collective != Collective::kBroadcast || (tuning.relays_broadcast && layout.ranks > 2));
+  const Thresholds& upto = tuning.thresholds;
   const bool rooted = collective == Collective::kBroadcast || collective == Collective::kReduce;
-  if (bytes <= std::min(flash_capacity(false), rooted ? tuning.flash_one_hop_rooted : tuning.flash_one_hop))
-    return spread(Wire::kFlash, false);
-  if (bytes <= std::min(flash_capacity(relays), tuning.flash_two_hops)) return spread(Wire::kFlash, relays);
-  return spread(Wire::kStream, relays && bytes > tuning.stream_one_hop);
+  const std::size_t upto_one_hop = rooted ? upto.flash_one_hop_rooted : upto.flash_one_hop;
+  const std::size_t upto_flash = has_parts(collective) ? upto.flash_part : upto.flash_two_hops;
+  for (const auto& [most, two_hops] : {std::pair(upto_one_hop, false), std::pair(upto_flash, relays)}) {
+    if (bytes > std::min(most, flash_capacity(two_hops))) continue;
+    if (const Plan plan = spread(Wire::kFlash, two_hops); plan.chunks == 1) return plan;
+  }
+  Plan plan = spread(Wire::kStream, relays && bytes > upto.stream_one_hop);
+  if (bytes > upto.never_direct) allow_direct(plan, collective, layout.ranks);
+  return plan;
 }
 
 }  // namespace yali::detail

@@ -58,11 +58,15 @@ YALI_SHARED void reduce_in_two_hops(Lane& lane, bool for_all) {
       });
 }
 
-template <class Schedule, bool kOnlyAllreduce = false, class Lane>
+/// What a kernel is compiled for. The fewer branches, the sooner a small call ends.
+enum class Serves { kAnyReduction, kAllreduce, kAllreduceInOneHop, kAllreduceInTwoHops };
+
+template <class Schedule, Serves kServes = Serves::kAnyReduction, class Lane>
 YALI_SHARED void reduction(Lane& lane, const Range* parts) {
   const Task& task = *lane.link.task;
-  const bool for_all = kOnlyAllreduce || task.fingerprint.collective == Collective::kAllreduce;
-  task.plan.two_hops ? reduce_in_two_hops<Schedule>(lane, for_all) : reduce_in_one_hop<Schedule>(lane, parts, for_all);
+  const bool for_all = kServes != Serves::kAnyReduction || task.fingerprint.collective == Collective::kAllreduce;
+  const bool two_hops = kServes <= Serves::kAllreduce ? task.plan.two_hops : kServes == Serves::kAllreduceInTwoHops;
+  two_hops ? reduce_in_two_hops<Schedule>(lane, for_all) : reduce_in_one_hop<Schedule>(lane, parts, for_all);
 }
 
 }  // namespace yali::detail

@@ -45,6 +45,8 @@ struct Alarms {
   std::uint64_t gone;       // a bit for each rank that will never do more than it has done
   std::uint64_t impatient;  // a wait that lasts kShortPatienceNs counts as an abort
 
+  std::uint64_t waiting;  // the other way: a GPU lane sets it again and again while a wait lasts
+
   void request_abort() { std::atomic_ref(abort).store(1, std::memory_order_relaxed); }
 
   void update(std::uint64_t gone_now, bool impatient_now) {

@@ -5,6 +5,7 @@
 #include <array>
 #include <bit>
 
+#include "yali/config.hpp"
 #include "yali/protocol/call.hpp"
 #include "yali/protocol/layout.hpp"
 
@@ -14,12 +15,17 @@ inline constexpr std::uint32_t kKiB = 1024;
 
 inline constexpr std::size_t kMostGpuMemory = 64 << 20;
 
+inline constexpr std::uint32_t kLongestFlashShare = 32 * kKiB;  // of one lane on a GPU
+
 /// A call takes one more lane for each so many bytes, until it has them all.
 inline constexpr std::uint32_t kFlashLaneBytes = 2 * kKiB;
 inline constexpr std::uint32_t kStreamLaneBytes = 4 * kKiB;
 
 /// From this size, a CPU writes the result of a gather, scatter or alltoall past its caches.
 inline constexpr std::size_t kUncachedBytes = 8 << 20;
+/// From these sizes, a CPU may read its peers' inputs in one copy; see cpu/single_copy.hpp.
+inline constexpr std::size_t kSingleCopyBytes = 1 << 20;
+inline constexpr std::size_t kSingleCopyScatterBytes = 4 << 20;
 inline constexpr std::uint32_t kHostFlashBox = kPacketsPerRow * kPacketData;
 
 /// A slice is what one box holds of a Stream chunk. It takes about a sixteenth of the message, within these limits.
@@ -30,12 +36,31 @@ struct Slices {
 };
 inline constexpr std::uint32_t kWantedChunks = 16;
 
-struct Tuning {
-  // The largest message for each algorithm, in the order they are tried. Stream in two hops takes the rest.
+/// The largest message for each algorithm, in the order they are tried. Stream in two hops takes the rest.
+struct Thresholds {
   std::size_t flash_one_hop;
   std::size_t flash_one_hop_rooted;  // broadcast and reduce
   std::size_t flash_two_hops;
+  std::size_t flash_part;  // in place of that, where the message has a part for each rank
   std::size_t stream_one_hop;
+  std::size_t never_direct;  // above it, Direct replaces Stream for buffers that the peers have mapped
+};
+inline constexpr std::size_t kAny = ~std::size_t{0};
+
+constexpr Thresholds in_kib(auto... sizes) { return {std::size_t{kKiB} * sizes...}; }
+
+/// For up to 2, 4 and 8 ranks.
+inline constexpr struct {
+  Thresholds shared_gpu;  // measured
+  Thresholds nvlink;      // derived from bytes and link crossings, and not measured
+} kGpuThresholds[] = {
+    {in_kib(512, 512, 512, 512, 1536, 0), in_kib(768, 768, 768, 768, kAny / kKiB, 4096)},
+    {in_kib(128, 256, 512, 128, 0, 0), in_kib(128, 192, 1024, 256, 0, 0)},
+    {in_kib(32, 64, 256, 64, 0, 0), in_kib(32, 32, 768, 128, 0, 0)},
+};
+
+struct Tuning {
+  Thresholds thresholds;
   // Over links a root must not send the message once per peer. In shared memory it writes it once for all.
   bool relays_broadcast;
   std::uint32_t uneven_head;  // per lane; see alltoallv.hpp
@@ -53,13 +78,8 @@ struct Setting {
 
 inline Setting host_setting(std::uint32_t ranks) {
   const std::uint32_t box = std::clamp(512 * kKiB / std::bit_ceil(ranks), 16 * kKiB, 256 * kKiB);
-  Tuning tuning{.flash_one_hop = 64,
-                .flash_one_hop_rooted = 64,
-                .flash_two_hops = 0,
-                .stream_one_hop = 8 * kKiB / ranks,
-                .relays_broadcast = false,
-                .uneven_head = 64,
-                .slices = {}};
+  Tuning tuning{
+      .thresholds = {64, 64, 0, 0, 8 * kKiB / ranks, kAny}, .relays_broadcast = false, .uneven_head = 64, .slices = {}};
   // A copy is fastest in long runs, and a reduction while its slots stay in the L2 cache beside the data.
   tuning.slices.fill({std::min(32 * kKiB, box), box});
   tuning.set_slices({Collective::kAllreduce, Collective::kReduce, Collective::kReduceScatter},
@@ -73,23 +93,23 @@ struct GpuBudget {
   std::uint32_t resident_blocks;  // how many of Yali's blocks fit on the GPU at once
   std::uint32_t tenants;          // ranks on the GPU that may run a call at once, in this group or not
   bool shared;                    // two ranks of this group are on one GPU
+  Config config = {};
 
   /// Every tenant must fit two groups' calls and its messages, or spinning blocks could starve their peers.
-  [[nodiscard]] std::uint32_t blocks_per_call() const { return std::max(1U, resident_blocks / 3 / tenants); }
+  [[nodiscard]] std::uint32_t blocks_per_call() const {
+    return std::clamp(resident_blocks / 3 / tenants, 1U, config.max_blocks);
+  }
 };
 
 inline Setting device_setting(std::uint32_t ranks, const GpuBudget& gpu) {
   const std::uint32_t boxes = std::bit_ceil(std::max(ranks, 2U));
-  const auto by_ranks = [&](std::size_t up_to_2, std::size_t up_to_4, std::size_t up_to_8) {
-    return kKiB * (boxes == 2 ? up_to_2 : boxes == 4 ? up_to_4 : up_to_8);
-  };
-  Tuning tuning{.flash_one_hop = by_ranks(512, 128, 16),
-                .flash_one_hop_rooted = by_ranks(512, 256, 64),
-                .flash_two_hops = by_ranks(512, 512, 256),
-                .stream_one_hop = by_ranks(1536, 0, 0),
+  const auto& row = kGpuThresholds[std::countr_zero(boxes) - 1];
+  Tuning tuning{.thresholds = gpu.shared ? row.shared_gpu : row.nvlink,
                 .relays_broadcast = true,
                 .uneven_head = 4 * kKiB / boxes,
                 .slices = {}};
+
+  if (ranks == 1 || gpu.config.zero_copy_mb == 0) tuning.thresholds.never_direct = kAny;
 
   // Over a link a chunk must outlast the round trip of its signal.
   const std::uint32_t box = gpu.shared ? 48 * kKiB : 128 * kKiB / boxes;
@@ -107,7 +127,7 @@ inline Setting device_setting(std::uint32_t ranks, const GpuBudget& gpu) {
   const std::uint32_t wanted = gpu.shared ? std::min(64U, 132 / ranks) : std::min(32U, gpu.multiprocessors / 4);
   return {{.ranks = ranks,
            .lanes = std::max(1U, std::min(gpu.blocks_per_call(), wanted)),
-           .flash_box = std::min(32 * kKiB / boxes, gpu.shared ? 8 * kKiB : 16 * kKiB),
+           .flash_box = std::min(kLongestFlashShare / boxes, gpu.shared ? 8 * kKiB : 16 * kKiB),
            .stream_box = box},
           tuning};
 }

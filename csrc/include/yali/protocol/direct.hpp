@@ -1,0 +1,127 @@
+// Direct: the collectives on the ranks' own buffers, which the peers have mapped. vote.hpp says when it runs.
+//
+// It takes these primitives besides those of lane.hpp. `to` has a bit for each rank whose output is written.
+//
+//   combine(range, to)            reduces that range of every rank's input
+//   fan_out(source, range, to)    copies that range of one rank's input
+//   carry(count, move_of)         makes `count` copies of any alignment, side by side
+//   addresses(), each_address(f), veto_unless(f), outstay()
+//                                 see vote.hpp
+#pragma once
+
+#include "yali/protocol/reductions.hpp"
+#include "yali/protocol/vote.hpp"
+
+namespace yali::detail {
+
+template <class Lane>
+concept RunsDirect = requires(Lane& lane) {
+  lane.addresses();
+};
+
+struct Move {
+  int peer;
+  std::byte* to;
+  const std::byte* from;
+  std::size_t bytes;
+};
+
+YALI_SHARED std::uint32_t all_ranks(const Link& link) { return (1U << link.ranks()) - 1; }
+
+YALI_SHARED Range portion(const Link& link, int index) {
+  const std::size_t length = link.task->plan.portion_bytes;
+  return link.share().cut(index * length, length);
+}
+
+/// What Direct takes of one rank's buffers.
+struct Exposure {
+  std::size_t bytes[2];  // from the start of each, that peers touch
+  bool suits_direct;     // the collectives that move whole vectors need aligned buffers
+};
+
+inline Exposure exposure_of(const Call& call, const Plan& plan, int rank) {
+  const Collective collective = call.fingerprint.collective;
+  const bool is_root = rank == call.fingerprint.root;
+  const std::size_t ranks = call.parts.size() / 2;
+  const std::size_t sent = has_parts(collective) ? end_of(call.parts.last(ranks)) : call.bytes();
+  const std::size_t received = has_parts(collective) ? end_of(call.parts.first(ranks)) : call.bytes();
+
+  auto low_bits =
+      reinterpret_cast<std::uintptr_t>(call.buffers.send) | reinterpret_cast<std::uintptr_t>(call.buffers.recv);
+  for (const Range& part : call.parts) low_bits |= part.bytes == 0 ? 0 : part.offset;
+  const bool suits = is_personal(collective) || low_bits % sizeof(Packet) == 0;
+  switch (collective) {
+    case Collective::kAllreduce:
+      return {{sent, received}, suits};
+    case Collective::kReduce:
+      return {{sent, is_root ? received : 0}, suits};
+    case Collective::kBroadcast:
+      return {{is_root ? sent : 0, is_root ? 0 : received}, suits};
+    case Collective::kAllgather:
+    case Collective::kGather:
+      return {{0, received}, suits};
+    case Collective::kAlltoallv:  // its heads go by Flash
+      return {{call.bytes() > std::size_t{plan.lanes} * plan.chunk_bytes ? sent : 0, 0}, suits};
+    default:
+      return {{sent, 0}, suits};
+  }
+}
+
+template <class Lane>
+YALI_SHARED void reduce_directly(Lane& lane, const Range* parts) {
+  const Link& link = lane.link;
+  const Fingerprint& call = link.task->fingerprint;
+  const Range share = link.share();
+  const bool is_scattered = call.collective == Collective::kReduceScatter;
+  const Range range = is_scattered
+                          ? Range{0, contribution(link, parts, link.rank()).bytes}.cut(share.offset, share.bytes)
+                          : portion(link, link.rank());
+  lane.combine(range, call.collective == Collective::kAllreduce ? all_ranks(link)
+                                                                : 1U << (is_scattered ? link.rank() : call.root));
+}
+
+/// In a gather each rank writes to the root. Otherwise each reads what is meant for it.
+template <class Lane>
+YALI_SHARED void deal_directly(Lane& lane, const Range* parts, Range share) {
+  const Link& link = lane.link;
+  const Fingerprint& call = link.task->fingerprint;
+  const Addresses& addresses = lane.addresses();
+  const bool has_root = call.collective == Collective::kGather || call.collective == Collective::kScatter;
+  lane.carry(has_root ? 1 : link.ranks(), [&](int turn) -> Move {
+    const int rank = has_root ? call.root : link.peer(turn);
+    if (call.collective == Collective::kGather) {
+      const Range range = Range{0, parts[link.ranks() + rank].bytes}.cut(share.offset, share.bytes);
+      return {rank, addresses.output(rank) + range.offset, link.seat->buffers.send + range.offset, range.bytes};
+    }
+    const Range range = Range{0, parts[rank].bytes}.cut(share.offset, share.bytes);
+    return {rank, link.seat->buffers.recv + parts[rank].offset + range.offset, addresses.input(rank) + range.offset,
+            range.bytes};
+  });
+}
+
+template <class Lane>
+YALI_SHARED void exchange_directly(Lane& lane, const Range* parts) {
+  const Link& link = lane.link;
+  const Fingerprint& call = link.task->fingerprint;
+  const Range share = link.share();
+  if (is_personal(call.collective)) return deal_directly(lane, parts, share);
+
+  int source = link.rank();
+  Range range{0, 0};
+  if (call.collective == Collective::kAllgather) {
+    range = Range{0, parts[source].bytes}.cut(share.offset, share.bytes);
+  } else {
+    // The root sends the message once. With several receivers, they fetch a portion each and pass it round.
+    source = call.root;
+    if (link.ranks() == 2) {
+      range = portion(link, link.rank());
+    } else if (link.rank() != source) {
+      range = portion(link, link.rank() - (link.rank() > source ? 1 : 0));
+    }
+  }
+  const bool is_in_place =
+      call.collective == Collective::kBroadcast || lane.addresses().input(source) == lane.addresses().output(source);
+  lane.fan_out(source, range, all_ranks(link) ^ (is_in_place ? 1U << source : 0));
+}
+
+}  // namespace yali::detail

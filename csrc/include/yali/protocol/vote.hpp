@@ -1,0 +1,151 @@
+// What surrounds Direct: the vote before it, and the leave-taking after.
+//
+// A lane sends each peer the addresses at which that peer has mapped its buffers, or else kUnmapped to all.
+// That is its vote. Every lane i thus sees the same votes, and all run Direct or all run Stream. Other lanes
+// may decide otherwise: both algorithms give a lane the same share, and the same bits.
+//
+// A lane that voted yes leaves only when each peer has finished or withdrawn, so that nobody touches memory that
+// the program has taken back. One that fails first withdraws, and then looks for votes. A late peer first votes,
+// and then looks for withdrawals. At least one of them sees the other. In place of a fence on every call, the
+// failing side allows kLandingNs for a store that is on its way.
+#pragma once
+
+#include "yali/protocol/greeting.hpp"
+#include "yali/protocol/offers.hpp"
+
+namespace yali::detail {
+
+/// Indexed by side and rank.
+struct Addresses {
+  std::uint64_t offered[2][kMaxDeviceRanks];  // this rank's buffers, as each rank addresses them
+  std::uint64_t granted[2][kMaxDeviceRanks];  // each rank's buffers, as this rank addresses them
+  bool is_vetoed_here;
+  bool is_vetoed_by_peer;
+
+  [[nodiscard]] YALI_SHARED const std::byte* input(int rank) const { return bits_as<std::byte*>(granted[kSend][rank]); }
+  [[nodiscard]] YALI_SHARED std::byte* output(int rank) const { return bits_as<std::byte*>(granted[kRecv][rank]); }
+};
+
+inline constexpr std::uint32_t kFinished = 1;
+inline constexpr std::uint32_t kWithdrawn = 2;
+inline constexpr std::uint64_t kLandingNs = 50'000'000;
+
+/// A call that may run Direct never uses Flash's second hop, so the votes take its place.
+YALI_SHARED Packet& ballot(const Link& link, int sender, int receiver, int side) {
+  return *link.packet(link.flash_boxes(1), sender, receiver, side);
+}
+
+enum class Vote { kAbsent, kYes, kNo, kOtherCall };
+
+template <class Memory>
+YALI_SHARED Vote read_vote(const Link& link, int peer, std::uint64_t (&addresses)[2]) {
+  const Packet send = Memory::load(ballot(link, peer, link.rank(), kSend));
+  const Packet recv = Memory::load(ballot(link, peer, link.rank(), kRecv));
+  Greeting greeting{};
+  if (!peek_greeting<Memory>(link, peer, greeting)) return Vote::kAbsent;
+  if (!greeting.matches(link.task->fingerprint)) return Vote::kOtherCall;
+  if (!link.is_current(send) || !link.is_current(recv)) return Vote::kAbsent;
+  addresses[kSend] = unpack(send);
+  addresses[kRecv] = unpack(recv);
+  return addresses[kSend] == kUnmapped ? Vote::kNo : Vote::kYes;
+}
+
+/// Needs no turn, so a GPU does it while it waits for its own. A barrier must follow.
+template <class Lane>
+YALI_SHARED void pin_buffers(Lane& lane, const Range* parts) {
+  const Link& link = lane.link;
+  const Seat& seat = *link.seat;
+  lane.veto_unless([&](int side, int rank) {
+    const std::byte* buffer = side == kSend ? seat.buffers.send : seat.buffers.recv;
+    if (has_parts(link.task->fingerprint.collective))
+      buffer += parts[side == kSend ? link.ranks() + rank : rank].offset;
+    Addresses& addresses = lane.addresses();
+    if (rank == link.rank()) {
+      addresses.offered[side][rank] = addresses.granted[side][rank] = reinterpret_cast<std::uint64_t>(buffer);
+    } else {
+      addresses.offered[side][rank] = pin<typename Lane::Memory>(seat.segments, seat.offers[side], rank, buffer);
+    }
+    return addresses.offered[side][rank] != kUnmapped;
+  });
+}
+
+template <class Lane>
+YALI_SHARED void unpin_buffers(Lane& lane) {
+  const Seat& seat = *lane.link.seat;
+  lane.each_address([&](int side, int rank) {
+    if (rank == seat.rank) return;
+    unpin<typename Lane::Memory>(seat.segments, seat.offers[side], lane.addresses().offered[side][rank]);
+  });
+}
+
+template <class Memory>
+YALI_SHARED void outstay_peers(const Link& link) {
+  stay<Memory>(link.seat->mailbox->alarms, [&](std::uint64_t waited_ns) -> std::uint64_t {
+    std::uint64_t ranks = 0;
+    YALI_ROLLED
+    for (int turn = 1; turn < link.ranks(); ++turn) {
+      const int peer = link.peer(turn);
+      std::uint64_t addresses[2];
+      const Vote vote = read_vote<Memory>(link, peer, addresses);
+      if (vote == Vote::kNo || vote == Vote::kOtherCall) return 0;  // then no rank starts
+      const bool has_left = link.is_current(Memory::acquire(link.control(peer, link.rank()).parting));
+      if (!has_left && (vote == Vote::kYes || waited_ns < kLandingNs)) ranks |= rank_bit(peer);
+    }
+    return ranks;
+  });
+}
+
+/// Votes, and runs work() if every rank says yes. False if the share is left to Stream, and true also after a failure.
+template <class Lane, class Work>
+YALI_SHARED bool run_if_all_agree(Lane& lane, Work work) {
+  using Memory = typename Lane::Memory;
+  const Link& link = lane.link;
+  Addresses& addresses = lane.addresses();
+  const auto parting = [&](int sender, int receiver) -> std::uint64_t& {
+    return link.control(sender, receiver).parting;
+  };
+
+  const bool agrees = !addresses.is_vetoed_here;
+  lane.each_peer([&](int peer) {
+    Memory::store(ballot(link, link.rank(), peer, kSend),
+                  link.pack(agrees ? addresses.offered[kSend][peer] : kUnmapped));
+    Memory::store(ballot(link, link.rank(), peer, kRecv), link.pack(addresses.offered[kRecv][peer]));
+  });
+  if (!agrees) return false;
+  lane.wake_peers();
+  lane.each_peer([&](int peer) {
+    lane.wait([&]() -> std::uint64_t {
+      const bool has_withdrawn = Memory::load(parting(peer, link.rank())) == link.flagged(kWithdrawn);
+      std::uint64_t granted[2] = {};
+      const Vote vote = read_vote<Memory>(link, peer, granted);
+      addresses.granted[kSend][peer] = granted[kSend];
+      addresses.granted[kRecv][peer] = granted[kRecv];
+      if (vote == Vote::kNo) addresses.is_vetoed_by_peer = true;
+      return !has_withdrawn && (vote == Vote::kYes || vote == Vote::kNo) ? 0 : rank_bit(peer);
+    });
+  });
+  link.task->fingerprint.op == Op::kPremulSum ? hear(lane) : lane.note_all_present();
+
+  const bool starts = lane.sync();
+  if (starts && addresses.is_vetoed_by_peer) return false;
+  if (starts) work();
+  lane.sync();
+  // Loads that have returned need no fence.
+  const bool has_written = writes_to_peers(link.task->fingerprint.collective);
+  lane.each_peer([&](int peer) {
+    const std::uint64_t word = link.flagged(starts ? kFinished : kWithdrawn);
+    has_written ? Memory::release(parting(link.rank(), peer), word) : Memory::store(parting(link.rank(), peer), word);
+  });
+  lane.wake_peers();
+  lane.each_peer([&](int peer) {
+    lane.wait(
+        [&] { return Memory::acquire(parting(peer, link.rank())) == link.flagged(kFinished) ? 0 : rank_bit(peer); });
+  });
+  if (!lane.sync()) lane.outstay();
+  if (link.lane == 0 && starts && link.seat->segments != nullptr) {
+    lane.once([&] { Memory::add(link.seat->segments->direct_calls, 1); });
+  }
+  return true;
+}
+
+}  // namespace yali::detail

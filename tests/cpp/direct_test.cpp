@@ -1,0 +1,169 @@
+// Direct and its vote on CPU threads, which address each other's buffers as they are.
+#include <yali/protocol/alltoallv.hpp>
+
+#include "thread_team.hpp"
+
+namespace yali::test {
+namespace {
+
+struct DirectMemory : SlowMemory {
+  static std::uint64_t now_ns() { return Timeout(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+  static void pause() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
+};
+
+struct DirectHabits : LikeGpu {
+  using Memory = DirectMemory;
+};
+
+/// Direct's primitives, written as plainly as they can be.
+class DirectLane : public cpu::Lane<DirectHabits> {
+ public:
+  using Lane::Lane;
+
+  std::function<void()> before_work = [] {};
+
+  Addresses& addresses() { return addresses_; }
+  void outstay() { outstay_peers<Memory>(link); }
+
+  template <class Body>
+  void each_address(Body body) {
+    for (int index = 0; index < 2 * link.ranks(); ++index) body(index % 2, index / 2);
+  }
+
+  template <class IsMapped>
+  void veto_unless(IsMapped is_mapped) {
+    each_address([&](int side, int rank) { addresses_.is_vetoed_here |= !is_mapped(side, rank); });
+  }
+
+  template <class Body>
+  void stream(std::uint32_t /*slice_bytes*/, Body body) {
+    body(*this);
+  }
+
+  void combine(Range range, std::uint32_t to) {
+    before_work();
+    std::vector<float> sums(range.bytes / sizeof(float));
+    for (int rank = 0; rank < link.ranks(); ++rank) {
+      const auto* input = reinterpret_cast<const float*>(addresses_.input(rank) + range.offset);
+      std::transform(sums.begin(), sums.end(), input, sums.begin(), std::plus());
+    }
+    deliver(bytes_at(sums.data()), range, to);
+  }
+
+  void fan_out(int source, Range range, std::uint32_t to) {
+    deliver(addresses_.input(source) + range.offset, range, to);
+  }
+
+  template <class MoveOf>
+  void carry(int count, MoveOf move_of) {
+    for (int index = 0; index < count; ++index) {
+      const Move move = move_of(index);
+      std::copy_n(move.from, move.bytes, move.to);
+    }
+  }
+
+  bool run(const Range* parts) {
+    const Collective collective = link.task->fingerprint.collective;
+    if (collective == Collective::kAlltoallv) return take_turn(*this, [&] { deal_unevenly(*this, parts); });
+    pin_buffers(*this, parts);
+    const bool succeeded = take_turn(*this, [&] {
+      const bool is_reduction = reduces(collective);
+      if (run_if_all_agree(*this,
+                           [&] { is_reduction ? reduce_directly(*this, parts) : exchange_directly(*this, parts); }))
+        return;
+      is_reduction ? reduction<Stream>(*this, parts) : exchange<Stream>(*this, parts);
+    });
+    unpin_buffers(*this);
+    return succeeded;
+  }
+
+ private:
+  void deliver(const std::byte* from, Range range, std::uint32_t to) {
+    for (int rank = 0; rank < link.ranks(); ++rank) {
+      if ((to >> rank & 1) != 0) std::copy_n(from, range.bytes, addresses_.output(rank) + range.offset);
+    }
+  }
+
+  Addresses addresses_{};
+};
+
+constexpr Offer kMapped{3, 7};
+constexpr Offer kAstray{0, 1};  // for a buffer that no peer should touch
+constexpr Offer kOfAnEarlierSegment{3, 6};
+
+struct DirectTeam : Team {
+  DirectTeam(std::uint32_t ranks, std::uint32_t lanes) : Team(ranks, lanes), tables(ranks) {
+    for (SegmentTable& table : tables) {
+      std::ranges::fill(table.entries[kMapped.slot].shifts, Flag{kMapped.ticket}.pack(0));
+      std::ranges::fill(table.entries[kAstray.slot].shifts, Flag{kAstray.ticket}.pack(1ULL << 62));
+    }
+  }
+
+  bool run_direct(
+      Step& step, int rank, std::uint32_t lane, Offer offer, const std::function<void()>& before_work = [] {}) {
+    Step::Rank& mine = step.ranks[rank];
+    Task task = mine.task;
+    if (lane >= task.plan.lanes) return true;
+    if (task.plan.wire == Wire::kFlash && task.fingerprint.collective != Collective::kAlltoallv) {
+      return run<DirectHabits>(step, rank, lane);
+    }
+    allow_direct(task.plan, task.fingerprint.collective, layout.ranks);
+    Seat seat{rank, mine.buffers(mine.memory.data()), &mailboxes[rank], &tables[rank]};
+    const Exposure exposure = mine.exposure(seat.buffers, rank);
+    for (const int side : {kSend, kRecv}) seat.offers[side] = exposure.bytes[side] == 0 ? kAstray : offer;
+    DirectLane direct(link(task, seat, lane));
+    direct.before_work = before_work;
+    return direct.run(mine.parts.data());
+  }
+
+  void expect_no_pins() {
+    for (const SegmentTable& table : tables)
+      EXPECT_EQ(table.entries[kAstray.slot].pins + table.entries[kMapped.slot].pins, 0U);
+  }
+
+  std::vector<SegmentTable> tables;
+};
+
+TEST(Direct, RandomCallsWhoseLanesDecideEachForItself) {
+  for (const std::uint32_t ranks : {2, 3, 5, 8}) {
+    DirectTeam team(ranks, 2);
+    Script script(team.layout, ranks);
+    std::vector<Step> steps(ranks <= 3 ? 1000 : 250);
+    for (Step& step : steps) step = script.next();
+    team.each_lane([&](int rank, std::uint32_t lane) {
+      for (Step& step : steps) {
+        const Offer vetoes[] = {{}, kOfAnEarlierSegment};
+        ASSERT_TRUE(team.run_direct(step, rank, lane, delays() % (3 * ranks) == 0 ? vetoes[delays() % 2] : kMapped));
+      }
+    });
+    for (const Step& step : steps) expect_results(step);
+    team.expect_no_pins();
+    EXPECT_GT(team.tables[0].direct_calls, steps.size() / 5);
+    EXPECT_LT(team.tables[0].direct_calls, steps.size() / 2);
+  }
+}
+
+/// Rank 0 is aborted and takes its buffer back. The sanitizer, or else the value, shows a peer that touches it later.
+void abort_beside_slow_peers(std::chrono::microseconds arrival, std::chrono::microseconds work) {
+  DirectTeam team(3, 1);
+  Step step = Script(team.layout, 0).make({Collective::kAllreduce, Wire::kStream, true, 1000, 1});
+  team.mailboxes[0].alarms.request_abort();
+  team.each_lane([&](int rank, std::uint32_t lane) {
+    std::this_thread::sleep_for(rank == 1 ? arrival : std::chrono::microseconds(0));
+    team.run_direct(step, rank, lane, kMapped, [&] { std::this_thread::sleep_for(rank * work); });
+    if (rank == 0) std::ranges::fill(step.ranks[0].memory, -1);
+  });
+  EXPECT_EQ(std::ranges::count(step.ranks[0].memory, -1), std::ssize(step.ranks[0].memory));
+  team.expect_no_pins();
+}
+
+TEST(Direct, NoPeerTouchesARankThatHasLeft) {
+  using std::chrono::microseconds;
+  for (int arrival = 0; arrival < 600; arrival += 15)
+    abort_beside_slow_peers(microseconds(arrival), microseconds(2000));
+  abort_beside_slow_peers(microseconds(0), microseconds(60'000));
+  abort_beside_slow_peers(microseconds(120'000), microseconds(0));
+}
+
+}  // namespace
+}  // namespace yali::test
