@@ -49,7 +49,7 @@ def test_replays_interleave_with_eager_calls_and_other_graphs(ranks):
 def _every_call(rank, size, device):
     for count in (size * 5, size * 300_000):
         for name, make in CALLS.items():
-            call = make(data := Data(count, torch.float32, torch.device(device)))
+            call = make(data := Data(torch.empty(count, device=device)))
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
                 call.run(None)
             for _ in range(3):

@@ -174,9 +174,6 @@ def _refused_batch(rank, size, device):
     if rank == 0:
         with pytest.raises(ValueError, match="expanded"):
             exchange([], [(good[:1].expand(4), 1)])
-        if device == "cuda":  # without CUDA, PyTorch posts a batch's messages one by one
-            with pytest.raises(ValueError, match="overlap"):
-                exchange([], [(good[:3], 1), (good[2:], 1)])
     exchange([(good.clone(), 1 - rank)], [(good, 1 - rank)])
     dist.all_reduce(total := good.clone())
     assert good.eq(1 - rank).all() and total.eq(1).all()

@@ -85,11 +85,13 @@ def holdings():
 
 
 def _many_lifetimes(rank, size, device):
+    tensor = torch.empty(100_000, device=device)  # a new one each time would leave holes in malloc's heap
+
     def cycle():
         group = new_group()
-        dist.all_reduce(tensor := torch.ones(100_000, device=device), group=group, async_op=True).wait()
+        dist.all_reduce(tensor.fill_(1), group=group, async_op=True).wait()
         dist.send(tensor, 1, group) if rank == 0 else dist.recv(tensor, 0, group)
-        assert tensor.eq(2).all()
+        assert tensor.min() == tensor.max() == 2
         dist.destroy_process_group(group)
 
     for _ in range(40):  # until PyTorch's pools and the allocators have settled

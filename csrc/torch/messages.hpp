@@ -43,10 +43,9 @@ class FlatBatch {
     for (std::size_t index = 0; index < batch.size(); ++index) {
       const Message& message = batch[index];
       Flat& flat = flats_[index];
-      if (is_received_into(flat, batch)) {
-        TORCH_CHECK_VALUE(message.sends, "yali: two receives of a batch got tensors that overlap");
+      // Unlike in C++, receives may overlap: PyTorch's pipelines greet both neighbours with one tensor.
+      if (message.sends && is_received_into(flat, batch))
         flat = Flat(message.tensors[0], Flat::Use::kRead, /*must_copy=*/true);
-      }
       transfers.push_back({message.sends,
                            message.peer.value_or(yali::detail::kAnyPeer),
                            {yali::detail::Envelope::kMessage, message.tag},
@@ -66,7 +65,7 @@ class FlatBatch {
   [[nodiscard]] bool is_received_into(const Flat& flat, std::span<const Message> batch) const {
     for (std::size_t index = 0; index < batch.size(); ++index) {
       const Flat& other = flats_[index];
-      if (batch[index].sends || &other == &flat) continue;
+      if (batch[index].sends) continue;
       if (yali::detail::overlap(flat.data(), flat.bytes(), other.data(), other.bytes())) return true;
     }
     return false;

@@ -36,10 +36,8 @@ py::object describe_usage(ProcessGroupYali& group, bool on_gpu) {
   if (!usage) return py::none();
   const py::dict entries(py::arg("workspace_bytes") = usage->workspace_bytes,
                          py::arg("direct_calls") = usage->direct_calls);
-  if (on_gpu) {
-    entries["blocks"] = usage->lanes;
-    entries["mapped_bytes"] = usage->mapped_bytes;
-  }
+  entries[on_gpu ? "blocks" : "threads"] = usage->lanes;
+  if (on_gpu) entries["mapped_bytes"] = usage->mapped_bytes;
   return entries;
 }
 

@@ -1,6 +1,7 @@
 // The layouts and plans that the product chooses, including those for machines that no test has.
 #include <gtest/gtest.h>
 
+#include <yali/cpu/crew.hpp>
 #include <yali/protocol/plan.hpp>
 
 namespace yali::detail {
@@ -11,7 +12,8 @@ constexpr std::uint32_t kResident = 3 * kMultiprocessors;
 
 std::vector<Setting> all_settings() {
   std::vector<Setting> settings;
-  for (std::uint32_t ranks = 1; ranks <= kMaxHostRanks; ++ranks) settings.push_back(host_setting(ranks));
+  for (std::uint32_t ranks = 1; ranks <= kMaxHostRanks; ++ranks)
+    settings.push_back(host_setting(ranks, 1 + ranks % kMostHostLanes));
   for (std::uint32_t ranks = 1; ranks <= kMaxDeviceRanks; ++ranks) {
     settings.push_back(device_setting(ranks, {kMultiprocessors, kResident, 1, false}));
     settings.push_back(device_setting(ranks, {kMultiprocessors, kResident, ranks, true}));
@@ -40,6 +42,19 @@ TEST(Layout, ARankWithItsOwnGpuLeavesMostOfItFree) {
   for (const std::uint32_t multiprocessors : {24, 58, 132}) {
     EXPECT_LE(4 * device_setting(8, {multiprocessors, 3 * multiprocessors, 1, false}).layout.lanes, multiprocessors);
   }
+}
+
+TEST(Layout, CpuRanksTakeOnlyCoresThatNoOtherNeeds) {
+  const auto cores = [](int first, int count) { return ~(~Cores() << count) << first; };
+  const auto lanes = [](std::initializer_list<Cores> ranks, int on_machine) {
+    return cpu::spare_lanes(ranks, on_machine);
+  };
+  EXPECT_EQ(lanes({cores(0, 64), cores(0, 64)}, 2), kMostHostLanes);
+  EXPECT_EQ(lanes({cores(0, 16), cores(0, 16)}, 8), 2U);
+  EXPECT_EQ(lanes({cores(0, 2), cores(0, 2), cores(0, 2)}, 3), 1U);
+  EXPECT_EQ(lanes({cores(0, 3), cores(3, 4)}, 8), 3U);
+  EXPECT_EQ(lanes({cores(0, 1), cores(1, 8)}, 2), 1U);
+  EXPECT_EQ(lanes({cores(0, 0), cores(0, 0)}, 0), 1U);
 }
 
 TEST(Plan, CoversTheMessageWithinTheBoxes) {

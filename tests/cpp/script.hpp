@@ -125,6 +125,7 @@ class Script {
     const Call call = operation.call({});
     Tuning tuning{};
     tuning.uneven_head = kLine;
+    tuning.flash_lanes = layout_.lanes;
     tuning.slices.fill({layout_.stream_box, layout_.stream_box, true});
     const Plan plan = choice.collective == Collective::kAlltoallv
                           ? choose_plan(call, layout_, tuning)

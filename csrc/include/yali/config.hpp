@@ -13,6 +13,7 @@ namespace yali::detail {
 struct Config {
   std::uint32_t zero_copy_mb = 8192;
   std::uint32_t max_blocks = 1024;
+  std::uint32_t cpu_threads = 0;  // as many as there are cores to spare
 
   static Config from_environment();
 
@@ -27,7 +28,8 @@ struct Variable {
 };
 
 inline constexpr Variable kVariables[] = {{"YALI_ZERO_COPY_MB", &Config::zero_copy_mb, 0},
-                                          {"YALI_MAX_BLOCKS", &Config::max_blocks, 1}};
+                                          {"YALI_MAX_BLOCKS", &Config::max_blocks, 1},
+                                          {"YALI_CPU_THREADS", &Config::cpu_threads, 0}};
 
 inline Config Config::from_environment() {
   Config config;

@@ -253,7 +253,7 @@ class Group {
 
   void connect(Side& side, const std::optional<Gpu>& gpu, Timeout timeout) {
     std::unique_ptr<Executor> executor = gpu ? gpu_runtime->connect(roster_, gpu->device, ranks_on_machine_, timeout)
-                                             : std::make_unique<cpu::HostExecutor>(roster_, timeout);
+                                             : std::make_unique<cpu::HostExecutor>(roster_, ranks_on_machine_, timeout);
     const std::lock_guard lock(state_);
     side.executor = std::move(executor);
     if (gpu) device_index_ = gpu->device;

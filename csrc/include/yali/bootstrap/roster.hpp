@@ -26,6 +26,7 @@ struct Identity {
   char host[72];
   char boot_id[40];
   pid_t pid;
+  Cores cores;
   Config config;
   SharedMemory::Handle inbox;        // where peers leave messages; see cpu/messenger.hpp
   SharedMemory::Handle directories;  // see zero_copy/directory.hpp
@@ -37,6 +38,7 @@ struct Identity {
     gethostname(me.host, sizeof(me.host) - 1);
     std::ifstream("/proc/sys/kernel/random/boot_id").getline(me.boot_id, sizeof(me.boot_id));
     me.pid = getpid();
+    me.cores = allowed_cores();
     me.config = Config::from_environment();
     me.inbox = inbox.handle();
     me.directories = directories.handle();

@@ -1,9 +1,10 @@
-// Runs a group's calls on host buffers: one lane, on the calling thread, over shared memory.
+// Runs a group's calls on host buffers, over shared memory. The first lane is the calling thread.
 #pragma once
 
 #include <optional>
 #include <vector>
 
+#include "yali/cpu/crew.hpp"
 #include "yali/cpu/single_copy.hpp"
 #include "yali/executor.hpp"
 #include "yali/memory/shared_memory.hpp"
@@ -12,24 +13,33 @@ namespace yali::detail::cpu {
 
 class HostExecutor final : public Executor {
  public:
-  HostExecutor(Roster& roster, Timeout timeout) : rank_(roster.rank()), setting_(host_setting(roster.size())) {
-    const std::size_t bytes = setting_.layout.bytes();
-    std::optional<SharedMemory> own;
+  HostExecutor(Roster& roster, int ranks_on_machine, Timeout timeout) : rank_(roster.rank()) {
+    std::vector<Cores> cores;
+    for (int rank = 0; rank < roster.size(); ++rank) {
+      cores.push_back(roster.member(rank).cores);
+      processes_.push_back(roster.member(rank).pid);
+    }
     struct Hello {
       SharedMemory::Handle workspace;
+      std::uint32_t lanes;
       const char* sample;  // for peers to try reading
     };
+    std::optional<SharedMemory> own;
     const auto hellos = roster.agree("CPU workspace", timeout, [&] {
-      return Hello{own.emplace(bytes).handle(), kVersion};
+      const std::uint32_t wanted = roster.config().cpu_threads;
+      const std::uint32_t lanes = wanted != 0 ? std::min(wanted, kMostHostLanes) : spare_lanes(cores, ranks_on_machine);
+      return Hello{own.emplace(host_setting(roster.size(), lanes).layout.bytes()).handle(), lanes, kVersion};
     });
+    std::uint32_t lanes = kMostHostLanes;
+    for (const Hello& hello : hellos) lanes = std::min(lanes, hello.lanes);
+    setting_ = host_setting(roster.size(), lanes);
     const auto can_read = roster.agree("CPU mapping", timeout, [&] {
       bool reads = roster.config().zero_copy_mb != 0 && roster.size() > 1 && roster.size() <= kMaxDeviceRanks;
       for (int rank = 0; rank < roster.size(); ++rank) {
-        mappings_.push_back(roster.map(rank, hellos[rank].workspace, bytes));
+        mappings_.push_back(roster.map(rank, hellos[rank].workspace, setting_.layout.bytes()));
         workspaces_[rank] = mappings_.back().get();
-        processes_.push_back(roster.member(rank).pid);
         char letter = 0;
-        reads = reads && read_process(processes_.back(), &letter, hellos[rank].sample, 1);
+        reads = reads && read_process(processes_[rank], &letter, hellos[rank].sample, 1);
       }
       return static_cast<char>(reads);
     });
@@ -41,19 +51,23 @@ class HostExecutor final : public Executor {
 #ifndef __CUDA_ARCH__  // nvcc's device passes must not instantiate the protocol for a CPU lane
     const Task task = make_task(call, setting_, timeout);
     const Seat seat{rank_, call.buffers, &mailbox_, nullptr, {Offer::as_it_is(), Offer::as_it_is()}};
-    const Link link{{}, &task, &seat, workspaces_.data(), 0};
-    if (!all_can_read_ || call.algorithm != Algorithm::kAuto || !suits_single_copy(call, processes_.size())) {
-      if (!run_lane(link, call.parts.data())) check();
-      return;
-    }
-    ReadingLane lane(link, processes_.data());
-    const bool succeeded = lane.run(call.parts.data());
-    if (lane.unreadable_rank != kNobody) {
-      throw Error(
-          join("cannot read the input of rank ", lane.unreadable_rank, ". YALI_ZERO_COPY_MB=0 avoids the need"));
-    }
-    if (!succeeded) check();
-    direct_calls_ += lane.has_read ? 1 : 0;
+    const bool reads =
+        all_can_read_ && call.algorithm == Algorithm::kAuto && suits_single_copy(call, processes_.size());
+    crew_.run(task.plan.lanes, [&](std::uint32_t index) {
+      const Link link{{}, &task, &seat, workspaces_.data(), index};
+      if (!reads) {
+        if (!run_lane(link, call.parts.data())) has_failed_ = true;
+        return;
+      }
+      ReadingLane lane(link, processes_.data());
+      if (!lane.run(call.parts.data())) has_failed_ = true;
+      if (lane.unreadable_rank != kNobody) unreadable_rank_ = lane.unreadable_rank;
+      if (lane.has_read && index == 0) ++direct_calls_;
+    });
+    if (!has_failed_) return;
+    if (unreadable_rank_ == kNobody) return check();
+    throw Error(
+        join("cannot read the input of rank ", unreadable_rank_.load(), ". YALI_ZERO_COPY_MB=0 avoids the need"));
 #endif
   }
 
@@ -74,13 +88,16 @@ class HostExecutor final : public Executor {
 
  private:
   int rank_;
-  Setting setting_;
+  Setting setting_{};
   Mailbox mailbox_{};
   std::vector<HostMapping> mappings_;
+  std::array<std::byte*, 2 * kMaxHostRanks> workspaces_{};
   std::vector<pid_t> processes_;
   bool all_can_read_ = false;
+  std::atomic<bool> has_failed_ = false;
+  std::atomic<int> unreadable_rank_ = kNobody;
   std::atomic<std::uint64_t> direct_calls_ = 0;
-  std::array<std::byte*, 2 * kMaxHostRanks> workspaces_{};
+  Crew crew_;
 };
 
 }  // namespace yali::detail::cpu

@@ -1,16 +1,29 @@
-// What concerns the whole process: forks, interrupts, and errors that nobody has raised.
+// What concerns the whole process: its cores, forks, interrupts, and errors that nobody has raised.
 #pragma once
 
 #include <pthread.h>
+#include <sched.h>
 #include <unistd.h>
 
 #include <atomic>
+#include <bitset>
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
 #include <string>
 
 namespace yali::detail {
+
+using Cores = std::bitset<CPU_SETSIZE>;
+
+/// Those that this thread may run on.
+inline Cores allowed_cores() {
+  cpu_set_t set{};
+  sched_getaffinity(0, sizeof(set), &set);
+  Cores cores;
+  for (std::size_t core = 0; core < cores.size(); ++core) cores[core] = CPU_ISSET(core, &set);
+  return cores;
+}
 
 class Process {
  public:

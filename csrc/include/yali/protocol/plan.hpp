@@ -78,7 +78,7 @@ inline Plan split_rows(const Call& call, const Layout& layout, Wire wire, bool t
 inline void allow_direct(Plan& plan, Collective collective, std::uint32_t ranks) {
   const std::uint32_t portions = collective == Collective::kBroadcast && ranks > 2 ? ranks - 1 : ranks;
   plan.portion_bytes = round_up(divide_up(std::size_t{plan.chunks} * plan.chunk_bytes, portions), kLine);
-  plan.may_run_direct = true;
+  plan.may_run_direct = ranks > 1;
 }
 
 inline Plan choose_plan(const Call& call, const Layout& layout, const Tuning& tuning) {
@@ -88,12 +88,15 @@ inline Plan choose_plan(const Call& call, const Layout& layout, const Tuning& tu
                          (collective == Collective::kBroadcast && layout.ranks > 1);
   const Slices limits = tuning.slices[static_cast<int>(collective)];
   const auto flash_capacity = [&](bool two_hops) {
-    return std::size_t{layout.lanes} * layout.flash_box * slices(call, layout, two_hops);
+    return std::size_t{tuning.flash_lanes} * layout.flash_box * slices(call, layout, two_hops);
   };
   const auto spread = [&](Wire wire, bool two_hops) {
-    const std::size_t per_lane = wire == Wire::kFlash ? std::min(kFlashLaneBytes, layout.flash_box) : kStreamLaneBytes;
-    return (call.norm.row_bytes != 0 ? split_rows : split)(
-        call, layout, wire, two_hops, std::clamp<std::size_t>(divide_up(bytes, per_lane), 1, layout.lanes), limits);
+    const std::size_t lanes =
+        wire == Wire::kFlash
+            ? std::min<std::size_t>(divide_up(bytes, std::min(kFlashLaneBytes, layout.flash_box)), tuning.flash_lanes)
+            : std::min<std::size_t>(divide_up(bytes, tuning.stream_lane_bytes), layout.lanes);
+    return (call.norm.row_bytes != 0 ? split_rows : split)(call, layout, wire, two_hops,
+                                                           std::max<std::size_t>(lanes, 1), limits);
   };
 
   if (collective == Collective::kAlltoallv) {
@@ -102,7 +105,7 @@ inline Plan choose_plan(const Call& call, const Layout& layout, const Tuning& tu
     return {.wire = Wire::kFlash,
             .two_hops = false,
             .discards = limits.discards,
-            .lanes = layout.lanes,
+            .lanes = tuning.flash_lanes,
             .chunks = 1,
             .chunk_bytes = head,
             .slice_bytes = head,

@@ -17,9 +17,10 @@ inline constexpr std::size_t kMostGpuMemory = 64 << 20;
 
 inline constexpr std::uint32_t kLongestFlashShare = 32 * kKiB;  // of one lane on a GPU
 
-/// A call takes one more lane for each so many bytes, until it has them all.
+/// A Flash call takes one more lane for each so many bytes, until it has them all.
 inline constexpr std::uint32_t kFlashLaneBytes = 2 * kKiB;
-inline constexpr std::uint32_t kStreamLaneBytes = 4 * kKiB;
+
+inline constexpr std::uint32_t kMostHostLanes = 4;
 
 /// From this size, a CPU writes the result of a gather, scatter or alltoall past its caches.
 inline constexpr std::size_t kUncachedBytes = 8 << 20;
@@ -61,6 +62,8 @@ inline constexpr struct {
 
 struct Tuning {
   Thresholds thresholds;
+  std::uint32_t flash_lanes;        // the most that Flash takes, which an alltoallv always does
+  std::uint32_t stream_lane_bytes;  // like kFlashLaneBytes
   // Over links a root must not send the message once per peer. In shared memory it writes it once for all.
   bool relays_broadcast;
   std::uint32_t uneven_head;  // per lane; see alltoallv.hpp
@@ -76,15 +79,19 @@ struct Setting {
   Tuning tuning;
 };
 
-inline Setting host_setting(std::uint32_t ranks) {
+inline Setting host_setting(std::uint32_t ranks, std::uint32_t lanes = 1) {
   const std::uint32_t box = std::clamp(512 * kKiB / std::bit_ceil(ranks), 16 * kKiB, 256 * kKiB);
-  Tuning tuning{
-      .thresholds = {64, 64, 0, 0, 8 * kKiB / ranks, kAny}, .relays_broadcast = false, .uneven_head = 64, .slices = {}};
+  Tuning tuning{.thresholds = {64, 64, 0, 0, 8 * kKiB / ranks, kAny},
+                .flash_lanes = 1,
+                .stream_lane_bytes = 512 * kKiB,
+                .relays_broadcast = false,
+                .uneven_head = 64,
+                .slices = {}};
   // A copy is fastest in long runs, and a reduction while its slots stay in the L2 cache beside the data.
   tuning.slices.fill({std::min(32 * kKiB, box), box});
   tuning.set_slices({Collective::kAllreduce, Collective::kReduce, Collective::kReduceScatter},
                     {ranks <= 2 ? 32 * kKiB : 16 * kKiB, ranks <= 4 ? 32 * kKiB : box});
-  return {{.ranks = ranks, .lanes = 1, .flash_box = kHostFlashBox, .stream_box = box}, tuning};
+  return {{.ranks = ranks, .lanes = lanes, .flash_box = kHostFlashBox, .stream_box = box}, tuning};
 }
 
 /// What a group knows of the least capable and most crowded of its GPUs.
@@ -103,8 +110,12 @@ struct GpuBudget {
 
 inline Setting device_setting(std::uint32_t ranks, const GpuBudget& gpu) {
   const std::uint32_t boxes = std::bit_ceil(std::max(ranks, 2U));
+  const std::uint32_t wanted = gpu.shared ? std::min(64U, 132 / ranks) : std::min(32U, gpu.multiprocessors / 4);
+  const std::uint32_t lanes = std::max(1U, std::min(gpu.blocks_per_call(), wanted));
   const auto& row = kGpuThresholds[std::countr_zero(boxes) - 1];
   Tuning tuning{.thresholds = gpu.shared ? row.shared_gpu : row.nvlink,
+                .flash_lanes = lanes,
+                .stream_lane_bytes = 4 * kKiB,
                 .relays_broadcast = true,
                 .uneven_head = 4 * kKiB / boxes,
                 .slices = {}};
@@ -124,9 +135,8 @@ inline Setting device_setting(std::uint32_t ranks, const GpuBudget& gpu) {
                       {64 * kKiB / boxes, 64 * kKiB / boxes, true});
     tuning.set_slices({Collective::kGather}, {32 * kKiB, 32 * kKiB});
   }
-  const std::uint32_t wanted = gpu.shared ? std::min(64U, 132 / ranks) : std::min(32U, gpu.multiprocessors / 4);
   return {{.ranks = ranks,
-           .lanes = std::max(1U, std::min(gpu.blocks_per_call(), wanted)),
+           .lanes = lanes,
            .flash_box = std::min(kLongestFlashShare / boxes, gpu.shared ? 8 * kKiB : 16 * kKiB),
            .stream_box = box},
           tuning};
