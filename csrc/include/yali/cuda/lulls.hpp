@@ -65,13 +65,14 @@ class Lulls {
   ///
   /// A host that keeps ahead of its GPU leaves none. So while tries keep failing, one now and then holds launches back
   /// for the queued kernels to end. It is for a limited time, since they may be waiting for just such a launch.
+  /// And it is ever rarer, since a program may always have a receive posted.
   template <class Body>
   bool try_in_one(Body body) {
     const std::unique_lock gate(gate_, std::try_to_lock);
     if (!gate) return false;
     const Clock::time_point start = Clock::now();
     if (start > last_failure_ + std::chrono::seconds(1)) {
-      hold_ = kFirstHold;
+      hold_ = pause_ = kFirstHold;
       next_hold_ = start + kFirstHold;
     }
     const bool holds = start >= next_hold_;
@@ -79,7 +80,7 @@ class Lulls {
       last_failure_ = Clock::now();
       if (!holds) return false;
       if (last_failure_ >= start + hold_) {
-        next_hold_ = last_failure_ + 2 * hold_;
+        next_hold_ = last_failure_ + (pause_ *= 3);
         hold_ = std::min(2 * hold_, kLongestHold);
         return false;
       }
@@ -108,10 +109,11 @@ class Lulls {
 
   static void nap() { std::this_thread::sleep_for(std::chrono::microseconds(200)); }
 
-  // These three are the gate's.
+  // These four are the gate's.
   Clock::time_point last_failure_;
   Clock::time_point next_hold_;
   std::chrono::milliseconds hold_{};
+  std::chrono::milliseconds pause_{};
   std::shared_mutex gate_;
   std::mutex mutex_;
   std::list<std::function<bool()>> witnesses_;
