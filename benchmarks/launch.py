@@ -57,9 +57,7 @@ def peer_settings(arguments: argparse.Namespace, ranks_per_gpu: int) -> dict[str
     settings["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool of workers takes longer to start than our few kernels
     if ranks_per_gpu > 1:
         settings |= {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
-        # As many blocks as can be resident together. With that many, four ranks hang beside a model's kernels.
-        blocks = 64 if "steps" in arguments and ranks_per_gpu > 2 else 128
-        settings["NCCL_MAX_CTAS"] = str(blocks // ranks_per_gpu)
+        settings["NCCL_MAX_CTAS"] = str(128 // ranks_per_gpu)  # as many blocks as can be resident together
     settings = {name: os.environ.get(name, value) for name, value in settings.items()}
     if arguments.nccl:
         settings["LD_PRELOAD"] = f"{arguments.nccl.resolve()} {os.environ.get('LD_PRELOAD', '')}".strip()

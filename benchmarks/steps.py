@@ -1,6 +1,6 @@
 """Times whole steps over Yali and over NCCL (CUDA) or Gloo (CPU), in the same processes.
 
-    python benchmarks/steps.py [--steps ddp fsdp2 decode] [--ranks 2 4] [--out FOLDER]
+    python benchmarks/steps.py [--steps ddp fsdp2 decode] [--ranks 2] [--out FOLDER]
 
 ddp and fsdp2 train a model of GPT-2's size in mixed precision. decode replays a tensor-parallel decoder's step as a
 CUDA graph, and also times it with all_reduce_rms_norm. On the CPU the models are tiny. docs/performance.md has more.
@@ -129,7 +129,7 @@ def measure(bench: Bench) -> dict[str, Any]:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = launch.make_parser(__doc__, ranks=[2, 4], batch_ms=200)
+    parser = launch.make_parser(__doc__, ranks=[2], batch_ms=200)
     parser.add_argument("--steps", nargs="+", choices=["ddp", "fsdp2", "decode"], default=["ddp", "fsdp2", "decode"])
     arguments = launch.parse(parser)
     heads = DECODED[arguments.device].heads
