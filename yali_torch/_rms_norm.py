@@ -7,9 +7,11 @@ from torch import Tensor
 import yali_torch._extension  # noqa: F401 (it defines the operator)
 
 
-@torch.library.register_fake("yali::all_reduce_rms_norm")
 def _shapes(x: Tensor, residual: Tensor, weight: Tensor, eps: float, group_name: str) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty(x.shape)
+
+
+torch.library.register_fake("yali::all_reduce_rms_norm", _shapes)
 
 
 def all_reduce_rms_norm(
