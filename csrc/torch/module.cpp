@@ -34,8 +34,7 @@ yali_torch::Normalised all_reduce_rms_norm(const at::Tensor& x, const at::Tensor
 py::object describe_usage(ProcessGroupYali& group, bool on_gpu) {
   const auto usage = group.usage(on_gpu ? at::kCUDA : at::kCPU);
   if (!usage) return py::none();
-  const py::dict entries(py::arg("workspace_bytes") = usage->workspace_bytes,
-                         py::arg("direct_calls") = usage->direct_calls);
+  py::dict entries(py::arg("workspace_bytes") = usage->workspace_bytes, py::arg("direct_calls") = usage->direct_calls);
   entries[on_gpu ? "blocks" : "threads"] = usage->lanes;
   if (on_gpu) entries["mapped_bytes"] = usage->mapped_bytes;
   return entries;

@@ -313,7 +313,7 @@ void ProcessGroupYali::monitoredBarrier(const c10d::BarrierOptions& options, boo
 }
 
 Normalised ProcessGroupYali::all_reduce_rms_norm(const NormArguments& given) {
-  const Normalised results{given.x.new_empty(given.x.sizes()), given.x.new_empty(given.x.sizes())};
+  Normalised results{given.x.new_empty(given.x.sizes()), given.x.new_empty(given.x.sizes())};
   launch_collective({OpType::ALLREDUCE, "yali:all_reduce_rms_norm", {given.x}, {}}, {given.x.device(), /*async=*/false},
                     [&](Group& comm, const Placement& where) { given.run_kernel(comm, where, results); });
   return results;

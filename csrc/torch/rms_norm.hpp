@@ -63,7 +63,7 @@ struct NormArguments {
   }
 
   /// With the kernel's roundings: after the allreduce, after the add, and once at the end.
-  [[nodiscard]] Normalised after(at::Tensor sum) const {
+  [[nodiscard]] Normalised after(const at::Tensor& sum) const {
     const at::ScalarType wide = x.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
     sum.add_(residual);
     return {at::rms_norm(sum.to(wide), weight.sizes(), weight.to(wide), eps).to(x.scalar_type()).contiguous(), sum};
