@@ -35,11 +35,13 @@ class DeviceExecutor final : public Executor {
     launch_.seats[0] = {rank_, call.buffers, &connection_->mailbox()};
     std::ranges::copy(call.parts, launch_.parts);
     const OnDevice on_device(device_);
-    if (launch_.task.plan.may_run_direct) offer(call, stream);
     const auto launching = Lulls::get().launching();
     order_.enqueue(
-        stream, [&] { launch_kernel(launch_, 1, connection_->loaded(), stream); },
-        [&](cudaGraph_t graph) { GraphLeases::all().grant(graph, connection_); });
+        stream, [&](bool capturing) { launch(call, stream, capturing); },
+        [&](cudaGraph_t graph) {
+ GraphLeases::all().grant(graph, connection_);
+ last_node_ = nullptr;
+ });
   }
 
   void follow(CudaStream stream) override { order_.follow(stream); }
@@ -72,13 +74,23 @@ class DeviceExecutor final : public Executor {
  private:
   [[nodiscard]] std::uint32_t peers() const { return ((1U << connection_->setting().layout.ranks) - 1) ^ 1U << rank_; }
 
-  void offer(const Call& call, CudaStream stream) {
+  void launch(const Call& call, CudaStream stream, bool capturing) {
+    if (launch_.task.plan.may_run_direct) offer(call, capturing);
+    const bool is_wide = launch_.task.plan.lanes > connection_->setting().most_waiting_lanes;
+    // Right behind the group's previous call, no rank has other work to do first.
+    const bool follows_at_once = is_wide && capturing && last_node_ != nullptr && last_node_ == last_node_of(stream);
+    if (is_wide && !follows_at_once) launch_early(gate_kernel<>, 1, kBlockThreads, launch_, connection_->loaded(), stream);
+    launch_kernel(launch_, 1, connection_->loaded(), stream);
+    last_node_ = capturing ? last_node_of(stream) : nullptr;
+  }
+
+  void offer(const Call& call, bool capturing) {
     ZeroCopy& zero_copy = *connection_->zero_copy();
     Seat& seat = launch_.seats[0];
     seat.segments = zero_copy.table();
     const Exposure exposure = exposure_of(call, launch_.task.plan, rank_);
     if (!exposure.suits_direct) return;
-    const Use use{++offering_calls_, peers(), is_capturing(stream)};
+    const Use use{++offering_calls_, peers(), capturing};
     seat.offers[kSend] = zero_copy.cache().offer(call.buffers.send, exposure.bytes[kSend], use);
     seat.offers[kRecv] = zero_copy.cache().offer(call.buffers.recv, exposure.bytes[kRecv], use);
   }
@@ -89,6 +101,7 @@ class DeviceExecutor final : public Executor {
   CallOrder order_;
   Launch launch_{};
   std::uint64_t offering_calls_ = 0;
+  cudaGraphNode_t last_node_ = nullptr;  // of the previous call, if it was captured
 };
 
 }  // namespace yali::detail::cuda

@@ -119,6 +119,27 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
   run_lane<Lane>(launch, [&](Lane& lane) { deal_unevenly(lane, launch.parts); });
 }
 
+/// Goes before a call, and ends once every peer has reached that call. It sends lane 0's greeting early and takes no
+/// turn, so each rank may choose for itself whether to have it.
+///
+/// It is for ranks that share a GPU. Their waiting blocks spread over the multiprocessors, and a late rank's
+/// matrix product, which needs several empty ones side by side, would never start.
+template <class = void>
+__global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
+    gate_kernel(const __grid_constant__ Launch launch) {
+  Block lane(link_of(launch), 0);
+  await_previous_kernel();
+  const std::uint32_t claim = lane.from_one([&] {
+    const std::uint64_t notice = Memory::load(lane.link.header(lane.link.rank()).notice);
+    return claim_of(Memory::load(lane.link.state(lane.link.rank()).calls), notice);
+  });
+  if (claim > kFlagPeriod) return;  // the call reports it
+  lane.link.flag = claim;
+  greet(lane);
+  hear(lane);
+  lane.sync();
+}
+
 /// Thread r writes a word into rank r's workspace, by the same instruction as a signal.
 /// It is a template only so that a header may define it.
 template <class = void>

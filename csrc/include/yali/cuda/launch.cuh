@@ -20,6 +20,7 @@ inline LoadedKernels load_kernels() {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 50), kAction);
     check(cudaFuncGetAttributes(&attributes, kernel), kAction);
   };
+  load(gate_kernel<>);
   load(mark_kernel<>);
   load(pack_kernel<>);
   load(message_kernel<>);

@@ -203,7 +203,7 @@ class DeviceMessenger final : public GpuMessenger {
   void launch_in_order(std::span<CallOrder* const> orders, dim3 grid, const Batch& batch, cudaStream_t stream) {
     if (orders.empty()) return launch_early(message_kernel<>, grid, kMovers, batch, loaded_, stream);
     orders.front()->enqueue(
-        stream, [&] { launch_in_order(orders.subspan(1), grid, batch, stream); },
+        stream, [&](bool /*capturing*/) { launch_in_order(orders.subspan(1), grid, batch, stream); },
         [&](cudaGraph_t graph) { GraphLeases::all().grant(graph, memory_); });
   }
 

@@ -18,7 +18,7 @@ class CallOrder {
     witness_.emplace([this] { return cudaEventQuery(eager_.done.get()) == cudaErrorNotReady; });
   }
 
-  /// Calls `launch`, which queues one kernel on `stream`, so that it runs after the previous one.
+  /// Calls launch(whether `stream` is capturing), which queues one call there, so that it runs after the previous one.
   /// Calls inside a capture are ordered among themselves; the user orders a replay against the rest.
   /// Before a capture's first call comes on_new_graph(graph).
   template <class Launch, class OnNewGraph>
@@ -41,7 +41,7 @@ class CallOrder {
     }
 
     if (tail.recorded && tail.stream != id) check(cudaStreamWaitEvent(stream, tail.done.get()), "order two streams");
-    launch();
+    launch(capturing);
     // Recorded now and not when the stream changes, because by then this one may be gone or capturing.
     check(cudaEventRecord(tail.done.get(), stream), "record an event");
     tail.stream = id;

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstdint>
 #include <memory>
 #include <string_view>
 
@@ -34,6 +35,17 @@ inline bool is_capturing(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   check(cudaStreamIsCapturing(stream, &status), "query the stream");
   return status != cudaStreamCaptureStatusNone;
+}
+
+/// The node that a capturing stream's next work would follow, or null if there is not just one.
+inline cudaGraphNode_t last_node_of(cudaStream_t stream) {
+  // The runtime's form of it has other parameters in each major version.
+  using Query = int(cudaStream_t, int*, std::uint64_t*, cudaGraph_t*, const cudaGraphNode_t**, std::size_t*);
+  static auto* const query = driver_function<Query>("cuStreamGetCaptureInfo");
+  int status = 0;
+  const cudaGraphNode_t* nodes = nullptr;
+  std::size_t count = 0;
+  return query(stream, &status, nullptr, nullptr, &nodes, &count) == 0 && count == 1 ? nodes[0] : nullptr;
 }
 
 inline bool thread_has_context() {

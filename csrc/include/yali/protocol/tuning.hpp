@@ -77,6 +77,7 @@ struct Tuning {
 struct Setting {
   Layout layout;
   Tuning tuning;
+  std::uint32_t most_waiting_lanes = ~0U;  // a call with more first waits for its peers in one block; see gate_kernel
 };
 
 inline Setting host_setting(std::uint32_t ranks, std::uint32_t lanes = 1) {
@@ -105,6 +106,11 @@ struct GpuBudget {
   /// Every tenant must fit two groups' calls and its messages, or spinning blocks could starve their peers.
   [[nodiscard]] std::uint32_t blocks_per_call() const {
     return std::clamp(resident_blocks / 3 / tenants, 1U, config.max_blocks);
+  }
+
+  /// The others must leave half of the multiprocessors empty for a late tenant.
+  [[nodiscard]] std::uint32_t most_waiting_blocks() const {
+    return tenants > 1 ? multiprocessors / 2 / (tenants - 1) : ~0U;
   }
 };
 
@@ -139,7 +145,8 @@ inline Setting device_setting(std::uint32_t ranks, const GpuBudget& gpu) {
            .lanes = lanes,
            .flash_box = std::min(kLongestFlashShare / boxes, gpu.shared ? 8 * kKiB : 16 * kKiB),
            .stream_box = box},
-          tuning};
+          tuning,
+          gpu.most_waiting_blocks()};
 }
 
 }  // namespace yali::detail

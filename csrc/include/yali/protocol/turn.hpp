@@ -5,6 +5,15 @@
 
 namespace yali::detail {
 
+inline constexpr std::uint32_t kOverlapped = 1U << 30;
+inline constexpr std::uint32_t kNoticed = 1U << 31;
+
+/// The flag of a lane's next call, with a bit for each reason why it cannot run.
+YALI_SHARED std::uint32_t claim_of(std::uint64_t calls, std::uint64_t notice) {
+  return static_cast<std::uint32_t>(calls / 2 % kFlagPeriod + 1) | (calls % 2 != 0 ? kOverlapped : 0) |
+         (notice != 0 ? kNoticed : 0);
+}
+
 /// Runs `collective` as the lane's next call. False if the call failed; the rank's mailbox then says why.
 template <class Lane, class Body>
 YALI_SHARED bool take_turn(Lane& lane, Body collective) {
@@ -13,13 +22,9 @@ YALI_SHARED bool take_turn(Lane& lane, Body collective) {
   std::uint64_t& calls = link.state(link.rank()).calls;
 
   // The sequence number lives in the workspace and not in the launch, so that a CUDA graph can replay.
-  constexpr std::uint32_t kOverlapped = 1U << 30;
-  constexpr std::uint32_t kNoticed = 1U << 31;
   const std::uint32_t claim = lane.from_one([&] {
     const std::uint64_t notice = Memory::load(link.header(link.rank()).notice);
-    const std::uint64_t before = Memory::set_lowest_bit(calls);
-    return static_cast<std::uint32_t>(before / 2 % kFlagPeriod + 1) | (before % 2 != 0 ? kOverlapped : 0) |
-           (notice != 0 ? kNoticed : 0);
+    return claim_of(Memory::set_lowest_bit(calls), notice);
   });
   link.flag = claim & ~(kOverlapped | kNoticed);
   if (claim != link.flag) {
