@@ -43,15 +43,15 @@ class Bench:
         bar: Iterable[Case] = tqdm(cases, f"{dist.get_world_size()} ranks", leave=False, disable=quiet)
         return bar
 
-    def gpu_info(self) -> dict[str, int]:
+    def gpu_info(self) -> dict[str, Any]:
         """Empty on the CPU."""
         if self.device.type != "cuda":
             return {}
         torch.cuda.synchronize()
-        return yali_torch.info(self.groups["yali"])["gpu"] or {}
+        return dict(yali_torch.info(self.groups["yali"])["cuda"])
 
     def direct_calls(self) -> int:
-        return self.gpu_info().get("direct_calls", 0)
+        return int(self.gpu_info().get("calls", {}).get("direct", 0))
 
 
 # Runs on every rank, and returns the run's "rows" and whatever else it should record.

@@ -24,7 +24,8 @@ class Silent:
     exit_code: int | None
 
 
-def _live(rank, size, device, body, arguments, path, timeout, connection):
+def _live(rank, size, device, body, arguments, path, timeout, variables, connection):
+    os.environ.update(variables)
     os.environ["CUDA_MPS_PIPE_DIRECTORY"] = "/nonexistent"
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it ignored
     torch.set_num_threads(1)
@@ -40,7 +41,7 @@ def _live(rank, size, device, body, arguments, path, timeout, connection):
         dist.destroy_process_group()
 
 
-def run(size, body, device="cpu", *arguments, timeout=LONG, not_awaited=()):
+def run(size, body, device="cpu", *arguments, timeout=LONG, not_awaited=(), environment=None):
     """Returns what body(rank, size, device, *arguments) gives on each rank. Those `not_awaited` are then killed."""
     context = Ranks().context
     with tempfile.TemporaryDirectory() as folder:
@@ -48,7 +49,17 @@ def run(size, body, device="cpu", *arguments, timeout=LONG, not_awaited=()):
         try:
             for rank in range(size):
                 ours, theirs = context.Pipe()
-                job = (rank, size, device, body, arguments, f"{folder}/store", timeout, theirs)
+                job = (
+                    rank,
+                    size,
+                    device,
+                    body,
+                    arguments,
+                    f"{folder}/store",
+                    timeout,
+                    environment[rank] if environment else {},
+                    theirs,
+                )
                 processes.append(context.Process(target=_live, args=job))
                 processes[-1].start()
                 theirs.close()

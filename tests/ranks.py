@@ -1,6 +1,7 @@
 """Rank processes that tests reuse. Each test gets a new "yali" process group in them."""
 
 import multiprocessing
+import os
 import tempfile
 import time
 import traceback
@@ -21,7 +22,9 @@ TEST_SECONDS = 240
 def _serve(rank, connection):
     torch.set_num_threads(1)
     while request := connection.recv():
-        size, store, timeout, body, device, arguments = request
+        size, store, timeout, body, device, arguments, variables = request
+        before = dict(os.environ)
+        os.environ.update(variables)
         try:
             if device == "cuda":
                 torch.cuda.set_device(rank % torch.cuda.device_count())
@@ -35,6 +38,9 @@ def _serve(rank, connection):
                     torch.cuda.empty_cache()
         except BaseException:
             outcome = (traceback.format_exc(), None)
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update({name: before[name] for name in variables if name in before})
         connection.send(outcome)
 
 
@@ -46,8 +52,11 @@ class Ranks:
         self._processes = []
         self._connections = []
 
-    def run(self, size, body, device="cpu", *arguments, timeout=TIMEOUT):
-        """Calls body(rank, size, device, *arguments) on every rank, and returns the results in rank order."""
+    def run(self, size, body, device="cpu", *arguments, timeout=TIMEOUT, environment=None):
+        """Calls body(rank, size, device, *arguments) on every rank, and returns the results in rank order.
+
+        `environment` has each rank's variables for this run.
+        """
         for rank in range(len(self._processes), size):
             ours, theirs = self.context.Pipe()
             self._processes.append(self.context.Process(target=_serve, args=(rank, theirs)))
@@ -56,8 +65,8 @@ class Ranks:
             self._connections.append(ours)
         with tempfile.TemporaryDirectory() as folder:
             try:
-                for connection in self._connections[:size]:
-                    connection.send((size, f"{folder}/store", timeout, body, device, arguments))
+                for connection, variables in zip(self._connections, environment or [{}] * size, strict=False):
+                    connection.send((size, f"{folder}/store", timeout, body, device, arguments, variables))
                 outcomes = self._collect(size)
             except BaseException:
                 self.close()
@@ -92,6 +101,11 @@ class Ranks:
 
     def __exit__(self, *_):
         self.close()
+
+
+def on_islands(labels):
+    """The environment that puts ranks with the same letter on one island."""
+    return [{"YALI_ISLAND": label} for label in labels]
 
 
 def new_group(members=None, timeout=TIMEOUT):

@@ -88,6 +88,23 @@ def reduce(inputs, name="SUM"):
     return _reduce_floats(inputs, name) if inputs[0].is_floating_point() else _reduce_integers(inputs, name)
 
 
+def reduce_across(inputs, name, islands):
+    """Each island's result is rounded to the type, and the results are reduced in the order of their first ranks."""
+    dtype = inputs[0].dtype
+    if dtype.is_complex:
+        return torch.view_as_complex(reduce_across([torch.view_as_real(tensor) for tensor in inputs], name, islands))
+    if not dtype.is_floating_point or (name, dtype) == ("AVG", torch.float16):
+        return reduce(inputs, name)
+    wide = [tensor.to(torch.promote_types(dtype, torch.float32)) for tensor in inputs]
+    if name == "PREMUL_SUM":
+        wide = [tensor * factor_of(rank) for rank, tensor in enumerate(wide)]
+    inner = "SUM" if name in ("AVG", "PREMUL_SUM") else name
+    results = [reduce([wide[rank] for rank in island], inner) for island in islands]
+    rounded = [r.to(dtype).to(r.dtype) if len(island) > 1 else r for r, island in zip(results, islands, strict=True)]
+    total = reduce(rounded, inner)
+    return (total / torch.full_like(total, len(inputs)) if name == "AVG" else total).to(dtype)
+
+
 def assert_same_bits(actual, expected, context=""):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), context
     ours, theirs = (

@@ -56,13 +56,30 @@ def test_large_cpu_calls_can_run_on_several_threads(ranks, size, threads):
 
 
 def _info(rank, size, device):
-    assert yali_torch.info()["gpu"] is None
-    dist.all_reduce(torch.ones(1, device=device))
-    gpu = yali_torch.info()["gpu"]
-    assert gpu is None if device == "cpu" else gpu["blocks"] > 0 < gpu["workspace_bytes"] <= 64 << 20
+    assert yali_torch.info()["cuda"]["path"] is None
+    for count in (1, 1, 4_000_000):
+        dist.all_reduce(torch.ones(count, device=device))
+    dist.recv(torch.ones(1, device=device), 0) if rank else dist.send(torch.ones(1, device=device), 1)
+    info = yali_torch.info()
+    used = info[device]
+    assert info["islands"] == [[0, 1]] and used["why"] and 0 < used["workspace_bytes"] <= 80 << 20
+    assert used["path"] in (["shared_memory"] if device == "cpu" else ["ipc", "host"])
+    assert used["calls"] == {"flash": 2, "stream": 1, "direct": 0, "across_islands": 0, "messages": 1}
+    assert info["cuda"]["path"] is None if device == "cpu" else used["blocks"] > 0
     with pytest.raises(ValueError, match='the backend "yali"'):
         yali_torch.info(dist.new_group(backend="gloo"))
 
 
-def test_info_tells_what_the_gpu_holds(ranks, device):
+def test_info_tells_the_path_and_counts_the_calls(ranks, device):
     ranks.run(2, _info, device)
+
+
+@pytest.mark.parametrize(("name", "choices"), [("YALI_TRANSPORT", "auto, ipc, host, nccl"), ("YALI_LOG", "warn, info")])
+def test_an_unknown_choice_is_refused_with_the_list(ranks, name, choices):
+    with pytest.raises(AssertionError, match=f'{name} must be one of {choices}, not "fast"'):
+        ranks.run(2, _info, environment=[{name: "fast"}] * 2)
+
+
+def test_ranks_must_ask_for_the_same_transport(ranks):
+    with pytest.raises(AssertionError, match="YALI_TRANSPORT is host on rank 0 and auto on rank 1"):
+        ranks.run(2, _info, environment=[{"YALI_TRANSPORT": "host"}, {"YALI_TRANSPORT": ""}])

@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import Ranks, meet, new_group, settle
+from ranks import meet, new_group, settle
 
 Op = dist.ReduceOp
 
@@ -81,20 +81,6 @@ def _second_gpu(rank, size, device):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_tensor_on_another_gpu_is_refused(ranks):
     ranks.run(1, _second_gpu, "cuda")
-
-
-def _too_many_for_gpus(rank, size, device):
-    if rank == 0:
-        with pytest.raises(ValueError, match="at most 8 ranks; the group has 9"):
-            dist.all_reduce(torch.ones(1, device="cuda"))
-    dist.all_reduce(tensor := torch.ones(1))
-    assert tensor.item() == 9
-
-
-@pytest.mark.gpu
-def test_more_than_eight_gpu_ranks_are_refused():
-    with Ranks() as pool:
-        pool.run(9, _too_many_for_gpus)
 
 
 USUAL = "all_reduce(77 x float32, sum)"

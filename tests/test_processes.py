@@ -60,21 +60,6 @@ def test_importing_the_package_registers_it_when_autoload_is_off():
     python("-c", program, env={**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
 
 
-def test_ranks_that_cannot_share_memory_are_told_so(tmp_path):
-    isolate = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc"]
-    if shutil.which("unshare") is None or subprocess.call([*isolate, "true"], stderr=subprocess.DEVNULL) != 0:
-        pytest.skip("cannot create a PID namespace")
-    program = f"""
-import sys, datetime, torch, torch.distributed as dist
-dist.init_process_group("yali", "file://{tmp_path}/store", datetime.timedelta(seconds=60), 2, int(sys.argv[1]))
-dist.all_reduce(torch.ones(1))
-"""
-    commands = [[*prefix, sys.executable, "-c", program, str(rank)] for rank, prefix in enumerate([[], isolate])]
-    for process in [subprocess.Popen(command, stderr=subprocess.PIPE, text=True) for command in commands]:
-        _, errors = process.communicate(timeout=120)
-        assert "DistBackendError" in errors and "cannot share memory with rank 1" in errors
-
-
 def test_a_program_that_never_destroys_its_group_exits_cleanly(device, tmp_path):
     script = tmp_path / "forgetful.py"
     script.write_text(f"""

@@ -109,7 +109,7 @@ def _replayed(rank, size, device):
         assert all(torch.equal(a, b) for pair in zip(first, results, strict=True) for a, b in zip(*pair, strict=True))
     for case, pair in zip(cases, results, strict=True):
         case.check(pair)
-    assert yali_torch.info()["gpu"]["direct_calls"] > 0
+    assert yali_torch.info()["cuda"]["calls"]["direct"] > 0
 
 
 @pytest.mark.gpu

@@ -30,7 +30,7 @@ def _exchanges(rank, size, device, group=None):
     parts = [part.repeat(2) for part in inputs[1]]
     dist.scatter(received := torch.zeros_like(parts[0]), parts if rank == 1 else None, 1, group)
     assert_same_bits(received, parts[rank])
-    return yali_torch.info(group)["cpu"]["direct_calls"]
+    return yali_torch.info(group)["cpu"]["calls"]["direct"]
 
 
 def _can_read_rank_0(rank, size, device):
@@ -70,7 +70,7 @@ def _unpinnable(rank, size, device):
     sent = torch.frombuffer(mmap.mmap(file, 1 << 20), dtype=torch.uint8) if rank == 1 else torch.empty(1 << 20).byte()
     os.close(file)
     dist.all_to_all_single(output := torch.zeros_like(sent), sent.fill_(rank + 1))
-    return output.view(size, -1).unique(dim=1).flatten().tolist(), yali_torch.info()["cpu"]["direct_calls"]
+    return output.view(size, -1).unique(dim=1).flatten().tolist(), yali_torch.info()["cpu"]["calls"]["direct"]
 
 
 def test_memory_that_cannot_be_read_goes_the_usual_way(ranks):

@@ -22,7 +22,8 @@ MIB, GIB = 1 << 20, 1 << 30
 
 def usage(name, group=None):
     torch.cuda.synchronize()
-    return (yali_torch.info(group)["gpu"] or {}).get(name, 0)
+    cuda = yali_torch.info(group)["cuda"]
+    return cuda["calls"]["direct"] if name == "direct_calls" else cuda[name]
 
 
 def until_direct(call, group=None):
@@ -347,7 +348,7 @@ def _always_ahead(rank, size, device):
         if index == 50 and rank == 0:
             kept.append(torch.empty(torch.cuda.mem_get_info()[0] - GIB, dtype=torch.uint8, device=device))
         events[max(0, index - 20)].synchronize()
-        dist.all_reduce(mapped := torch.tensor(yali_torch.info()["gpu"]["mapped_bytes"]))
+        dist.all_reduce(mapped := torch.tensor(yali_torch.info()["cuda"]["mapped_bytes"]))
         if mapped == 0:
             return index > 50
     return False

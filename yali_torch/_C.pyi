@@ -1,4 +1,5 @@
 from datetime import timedelta
+from typing import Any
 
 from torch._C._distributed_c10d import Backend, Store
 
@@ -16,4 +17,4 @@ class ProcessGroupYali(Backend):
         parent: ProcessGroupYali | None,
         ranks_in_parent: list[int],
     ) -> None: ...
-    def _usage(self, on_gpu: bool) -> dict[str, int] | None: ...
+    def _usage(self, on_gpu: bool) -> dict[str, Any]: ...

@@ -8,12 +8,12 @@ import torch.distributed as dist
 from yali_torch._extension import CUDA_REFUSAL, extension
 
 
-def _ranks_on_machine() -> int:
-    """How many of the job's ranks may compete with a group for a GPU's blocks."""
+def _ranks_on_machine(has_parent: bool) -> int:
+    """How many of the job's ranks may compete with a group for a GPU's blocks. A Yali parent has counted them."""
     from_torchrun = os.environ.get("LOCAL_WORLD_SIZE", "")
     if from_torchrun.isdecimal():
         return int(from_torchrun)
-    return dist.get_world_size() if dist.is_initialized() else 0
+    return dist.get_world_size() if dist.is_initialized() and not has_parent else 0
 
 
 def backend_of(group: object) -> extension.ProcessGroupYali | None:
@@ -33,7 +33,7 @@ def create_backend(options: Any) -> extension.ProcessGroupYali:
         rank=options.group_rank,
         size=options.group_size,
         timeout=options.timeout,
-        ranks_on_machine=_ranks_on_machine(),
+        ranks_on_machine=_ranks_on_machine(parent is not None),
         cuda_refusal=CUDA_REFUSAL,
         parent=parent,
         ranks_in_parent=options.global_ranks_in_group,

@@ -12,4 +12,5 @@ def info(group: dist.ProcessGroup | None = None) -> dict[str, Any]:
     backend = backend_of(dist.group.WORLD if group is None else group)
     if backend is None:
         raise ValueError('yali: info needs a process group that this rank belongs to, with the backend "yali"')
-    return {"cpu": backend._usage(on_gpu=False), "gpu": backend._usage(on_gpu=True)}
+    cpu = backend._usage(on_gpu=False)
+    return {"islands": cpu.pop("islands"), "cpu": cpu, "cuda": backend._usage(on_gpu=True)}

@@ -81,7 +81,7 @@ inline c10::intrusive_ptr<c10d::Work> post_on_host(const std::shared_ptr<yali::d
   auto work = c10::make_intrusive<MessageWork>(comm, describe(batch), batch[0].peer.value_or(-1));
   const auto flat = std::make_shared<FlatBatch>(batch);
   flat->transfers[0].source = work->source();
-  comm->messenger().post(flat->transfers, comm->timeout(), [work, flat](const std::exception_ptr& error) {
+  comm->post(flat->transfers, comm->timeout(), [work, flat](const std::exception_ptr& error) {
     try {
       with_torch_errors([&] {
         if (error) std::rethrow_exception(error);

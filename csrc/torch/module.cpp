@@ -22,7 +22,8 @@ yali_torch::Normalised all_reduce_rms_norm(const at::Tensor& x, const at::Tensor
   given.check();
   const auto group = c10d::resolve_process_group(group_name);
   auto* backend = dynamic_cast<ProcessGroupYali*>(group->getBackend(x.device().type()).get());
-  if (backend != nullptr && given.suit_the_kernel()) return backend->all_reduce_rms_norm(given);
+  if (backend != nullptr && given.suit_the_kernel() && backend->is_one_island_on(x.device()))
+    return backend->all_reduce_rms_norm(given);
 
   yali_torch::Tensors sum{x.clone(at::MemoryFormat::Contiguous)};
   c10d::AllreduceOptions options;
@@ -31,12 +32,18 @@ yali_torch::Normalised all_reduce_rms_norm(const at::Tensor& x, const at::Tensor
   return given.after(sum[0]);
 }
 
-py::object describe_usage(ProcessGroupYali& group, bool on_gpu) {
-  const auto usage = group.usage(on_gpu ? at::kCUDA : at::kCPU);
-  if (!usage) return py::none();
-  py::dict entries(py::arg("workspace_bytes") = usage->workspace_bytes, py::arg("direct_calls") = usage->direct_calls);
-  entries[on_gpu ? "blocks" : "threads"] = usage->lanes;
-  if (on_gpu) entries["mapped_bytes"] = usage->mapped_bytes;
+py::dict describe_usage(ProcessGroupYali& group, bool on_gpu) {
+  using namespace py::literals;
+  const yali::detail::Usage usage = group.usage(on_gpu ? at::kCUDA : at::kCPU);
+  const bool has_path = !usage.path.empty();
+  py::dict entries("path"_a = has_path ? py::object(py::str(usage.path)) : py::none(),
+                   "why"_a = has_path ? usage.why : "the first call will look for one", "islands"_a = usage.islands,
+                   "workspace_bytes"_a = usage.workspace_bytes,
+                   "calls"_a = py::dict("flash"_a = usage.flash_calls, "stream"_a = usage.stream_calls,
+                                        "direct"_a = usage.direct_calls, "across_islands"_a = usage.calls_across,
+                                        "messages"_a = usage.messages));
+  entries[on_gpu ? "blocks" : "threads"] = usage.lanes;
+  if (on_gpu) entries["mapped_bytes"] = usage.mapped_bytes;
   return entries;
 }
 

@@ -12,9 +12,12 @@ class MonitoredBarrier {
 
   void pass(std::chrono::milliseconds timeout, bool name_all) {
     comm_.check_usable();
-    std::uint64_t missing = comm_.rank() == 0 ? take_attendance(timeout) : report();
-    if (missing == 0) return;
-    if (!name_all) missing &= -missing;
+    const Sheet absent = comm_.rank() == 0 ? take_attendance(timeout) : report();
+    std::vector<int> missing;
+    for (int rank = 0; rank < comm_.size(); ++rank) {
+      if (absent[rank] != 0 && (name_all || missing.empty())) missing.push_back(rank);
+    }
+    if (missing.empty()) return;
     // Programs and PyTorch's tests look for Gloo's phrases.
     const std::string culprits = "R" + yali::detail::name_ranks(missing).substr(1) + " failed to pass monitoredBarrier";
     comm_.abort();
@@ -29,39 +32,43 @@ class MonitoredBarrier {
   }
 
  private:
-  std::uint64_t take_attendance(std::chrono::milliseconds timeout) {
+  using Sheet = std::vector<char>;  // says of each rank whether it is absent
+
+  Sheet take_attendance(std::chrono::milliseconds timeout) {
     const auto deadline = std::chrono::steady_clock::now() + yali::detail::bounded(timeout);
-    std::vector<std::future<std::uint64_t>> arrivals;
+    std::vector<std::future<Sheet>> arrivals;
     // The deadline is kept here, because the messenger's would end the group before the others are told.
-    for (int peer = 1; peer < comm_.size(); ++peer) arrivals.push_back(post(false, peer, 0, std::chrono::years(100)));
-    std::uint64_t missing = 0;
+    for (int peer = 1; peer < comm_.size(); ++peer) arrivals.push_back(post(false, peer, {}, std::chrono::years(100)));
+    Sheet absent(comm_.size());
     for (int peer = 1; peer < comm_.size(); ++peer) {
-      std::future<std::uint64_t>& arrival = arrivals[peer - 1];
+      std::future<Sheet>& arrival = arrivals[peer - 1];
       if (arrival.wait_until(deadline) == std::future_status::ready) {
         arrival.get();
       } else {
-        missing |= yali::detail::rank_bit(peer);
+        absent[peer] = 1;
       }
     }
     for (int peer = 1; peer < comm_.size(); ++peer) {
-      if ((missing & yali::detail::rank_bit(peer)) == 0) post(true, peer, missing, comm_.timeout()).get();
+      if (absent[peer] == 0) post(true, peer, absent, comm_.timeout()).get();
     }
-    return missing;
+    return absent;
   }
 
-  std::uint64_t report() {
-    post(true, 0, 0, comm_.timeout()).get();
-    return post(false, 0, 0, comm_.timeout()).get();
+  Sheet report() {
+    // Posted first, because across islands a send lasts until its receive is there, and rank 0 may abort right after.
+    std::future<Sheet> answer = post(false, 0, Sheet(comm_.size()), comm_.timeout());
+    post(true, 0, {}, comm_.timeout()).get();
+    return answer.get();
   }
 
-  /// Sends or receives one word.
-  std::future<std::uint64_t> post(bool sends, int peer, std::uint64_t word, yali::detail::Timeout timeout) {
-    const auto state = std::make_shared<std::pair<std::uint64_t, std::promise<std::uint64_t>>>();
-    state->first = word;
-    std::future<std::uint64_t> future = state->second.get_future();
+  /// Sends the sheet, or receives into it.
+  std::future<Sheet> post(bool sends, int peer, Sheet sheet, yali::detail::Timeout timeout) {
+    const auto state = std::make_shared<std::pair<Sheet, std::promise<Sheet>>>();
+    state->first = std::move(sheet);
+    std::future<Sheet> future = state->second.get_future();
     const yali::detail::Transfer transfer{sends, peer, yali::detail::Envelope::internal("monitored barrier", 0),
-                                          yali::detail::bytes_at(&state->first), sizeof(word)};
-    comm_.messenger().post({&transfer, 1}, timeout, [state](const std::exception_ptr& error) {
+                                          yali::detail::bytes_at(state->first.data()), state->first.size()};
+    comm_.post({&transfer, 1}, timeout, [state](const std::exception_ptr& error) {
       error ? state->second.set_exception(error) : state->second.set_value(state->first);
     });
     return future;

@@ -10,6 +10,7 @@
 #include "closing.hpp"
 #include "interrupts.hpp"
 #include "monitored_barrier.hpp"
+#include "network.hpp"
 #include "sparse.hpp"
 #include "store_bootstrap.hpp"
 
@@ -42,14 +43,18 @@ std::optional<c10::Stream> gpu_stream_in_use(const Group& comm, const c10d::Barr
 }  // namespace
 
 c10::intrusive_ptr<ProcessGroupYali> ProcessGroupYali::create(StorePtr store, int rank, int size,
-                                                              const yali::CommOptions& options,
-                                                              std::string cuda_refusal, const ProcessGroupYali* parent,
+                                                              yali::CommOptions options, std::string cuda_refusal,
+                                                              const ProcessGroupYali* parent,
                                                               std::vector<int> ranks_in_parent) {
   const auto released = without_gil();
   yali::detail::Parent witness;
   if (parent != nullptr) witness = {&parent->comm_->roster().board(), std::move(ranks_in_parent)};
+  if (parent != nullptr)
+    options.ranks_on_machine = std::max(options.ranks_on_machine, parent->comm_->ranks_on_machine());
+  auto bootstrap = std::make_unique<StoreBootstrap>(store, rank, size);
+  auto network = std::make_unique<TorchNetwork>(bootstrap->own_store(), rank, size);
   auto comm = with_torch_errors(
-      [&] { return std::make_shared<Group>(std::make_unique<StoreBootstrap>(store, rank, size), options, witness); });
+      [&] { return std::make_shared<Group>(std::move(bootstrap), options, witness, std::move(network)); });
   auto group = c10::make_intrusive<ProcessGroupYali>(std::move(comm), std::move(store), std::move(cuda_refusal));
   const std::lock_guard lock(live_groups_mutex);
   std::erase_if(live_groups, [](const auto& known) { return known.expired(); });
@@ -77,11 +82,10 @@ void ProcessGroupYali::end_all_threads(bool after_error) {
   for (const auto& weak : known) {
     if (auto group = weak.lock(); group && !group->comm_->is_forked_copy()) groups.push_back(std::move(group));
   }
-  for (const auto& group : groups) group->comm_->roster().hurry(after_error);
+  for (const auto& group : groups) group->comm_->hurry(after_error);
   for (const auto& group : groups) {
     group->scheduler_->end_thread();
-    group->comm_->messenger().flush();
-    group->comm_->messenger().end_thread();
+    group->comm_->flush();
     Closing::close_at_exit(group->comm_);
   }
 }
@@ -89,7 +93,7 @@ void ProcessGroupYali::end_all_threads(bool after_error) {
 void ProcessGroupYali::shutdown() {
   if (comm_->is_forked_copy()) return;
   const auto released = without_gil();
-  comm_->roster().hurry(true);
+  comm_->hurry(true);
   scheduler_->end_thread();
   Closing::close(comm_);
 }
@@ -116,8 +120,8 @@ c10::intrusive_ptr<c10d::Backend> ProcessGroupYali::split(const StorePtr& store,
   const auto me = std::ranges::find(ranks, rank_);
   if (me == ranks.end()) return nullptr;
   return create(c10::make_intrusive<c10d::PrefixStore>(c10::str("split ", c10::ArrayRef(ranks)), store),
-                static_cast<int>(me - ranks.begin()), static_cast<int>(ranks.size()),
-                {options->timeout, comm_->ranks_on_machine()}, scheduler_->cuda_refusal(), this, ranks);
+                static_cast<int>(me - ranks.begin()), static_cast<int>(ranks.size()), {options->timeout},
+                scheduler_->cuda_refusal(), this, ranks);
 }
 
 /// The survivors need nothing of this group but its store, so it may have failed.
@@ -134,7 +138,7 @@ c10::intrusive_ptr<c10d::Backend> ProcessGroupYali::shrink(const std::vector<std
 
 void ProcessGroupYali::eagerConnectSingleDevice(at::Device device) {
   // A group that cannot use the GPU may still be meant for CPU tensors.
-  if (!device.is_cuda() || !scheduler_->cuda_refusal().empty() || size_ > yali::detail::kMaxDeviceRanks) return;
+  if (!device.is_cuda() || !scheduler_->cuda_refusal().empty() || comm_->device() == device.index()) return;
   const auto released = without_gil();
   with_torch_errors([&] { comm_->prepare({yali::detail::Gpu{device.index(), nullptr}}); });
 }
@@ -312,6 +316,11 @@ void ProcessGroupYali::monitoredBarrier(const c10d::BarrierOptions& options, boo
   with_torch_errors([&] { MonitoredBarrier(*comm_).pass(timeout, wait_all_ranks); });
 }
 
+bool ProcessGroupYali::is_one_island_on(c10::Device device) {
+  eagerConnectSingleDevice(device);
+  return !comm_->is_spread_on_gpu();
+}
+
 Normalised ProcessGroupYali::all_reduce_rms_norm(const NormArguments& given) {
   Normalised results{given.x.new_empty(given.x.sizes()), given.x.new_empty(given.x.sizes())};
   launch_collective({OpType::ALLREDUCE, "yali:all_reduce_rms_norm", {given.x}, {}}, {given.x.device(), /*async=*/false},
@@ -319,7 +328,7 @@ Normalised ProcessGroupYali::all_reduce_rms_norm(const NormArguments& given) {
   return results;
 }
 
-std::optional<yali::detail::Usage> ProcessGroupYali::usage(c10::DeviceType type) {
+yali::detail::Usage ProcessGroupYali::usage(c10::DeviceType type) {
   const auto released = without_gil();
   return with_torch_errors([&] { return type == at::kCPU ? comm_->host_usage() : comm_->gpu_usage(); });
 }

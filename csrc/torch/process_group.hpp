@@ -22,9 +22,9 @@ class ProcessGroupYali final : public c10d::Backend {
 
   /// Waits for every rank, unless `parent` is given and sees one go. `cuda_refusal` is empty if this build has kernels,
   /// and otherwise the error for a CUDA tensor.
-  static c10::intrusive_ptr<ProcessGroupYali> create(StorePtr store, int rank, int size,
-                                                     const yali::CommOptions& options, std::string cuda_refusal,
-                                                     const ProcessGroupYali* parent, std::vector<int> ranks_in_parent);
+  static c10::intrusive_ptr<ProcessGroupYali> create(StorePtr store, int rank, int size, yali::CommOptions options,
+                                                     std::string cuda_refusal, const ProcessGroupYali* parent,
+                                                     std::vector<int> ranks_in_parent);
   ProcessGroupYali(std::shared_ptr<yali::detail::Group> comm, StorePtr store, std::string cuda_refusal);
   ProcessGroupYali(const ProcessGroupYali&) = delete;
   ProcessGroupYali& operator=(const ProcessGroupYali&) = delete;
@@ -58,9 +58,11 @@ class ProcessGroupYali final : public c10d::Backend {
   WorkPtr barrier(const c10d::BarrierOptions& options) override;
   void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override;
 
-  /// For arguments that suit the kernel.
+  /// If it is the group's first GPU call, it waits for every rank.
+  bool is_one_island_on(c10::Device device);
+  /// For one island, and arguments that suit the kernel.
   Normalised all_reduce_rms_norm(const NormArguments& given);
-  std::optional<yali::detail::Usage> usage(c10::DeviceType type);
+  yali::detail::Usage usage(c10::DeviceType type);
 
   WorkPtr send(Tensors& tensors, int destination, int tag) override { return post({true, tensors, destination, tag}); }
   WorkPtr recv(Tensors& tensors, int source, int tag) override { return post({false, tensors, source, tag}); }

@@ -104,11 +104,13 @@ class Scheduler {
     if (const auto known = side_streams_.find(key); known != side_streams_.end()) return known->second;
     // With priority, so that peers do not spin while this rank's kernel queues behind its own compute.
     const c10::impl::VirtualGuardImpl cuda(route.device.type());
-    while (true) {
-      // The pool hands its 32 streams out in rotation, and a group takes at most 17.
+    // The pool hands its streams out in rotation. A group with more channels than that has to share some.
+    constexpr int kPool = 32;
+    for (int tries = 1;; ++tries) {
       const c10::Stream stream = cuda.getStreamFromGlobalPool(route.device, /*isHighPriority=*/true);
       const auto is_it = [&](const auto& taken) { return taken.second == stream; };
-      if (std::ranges::none_of(side_streams_, is_it)) return side_streams_.emplace(key, stream).first->second;
+      if (tries > kPool || std::ranges::none_of(side_streams_, is_it))
+        return side_streams_.emplace(key, stream).first->second;
     }
   }
 

@@ -3,6 +3,7 @@
 
 #include <c10/util/env.h>
 
+#include <span>
 #include <string>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <utility>
@@ -30,12 +31,36 @@ class StoreBootstrap final : public yali::Bootstrap {
   }
 
   void collect(const std::string& topic, Messages& messages) override {
+    std::vector<int> missing;
+    std::vector<std::string> keys;
     for (int rank = 0; rank < size_; ++rank) {
-      if (!messages[rank] && store_->check({key(topic, rank)})) messages[rank] = store_->get_to_str(key(topic, rank));
+      if (messages[rank]) continue;
+      missing.push_back(rank);
+      keys.push_back(key(topic, rank));
     }
+    fetch(missing, keys, messages);
+  }
+
+  /// For keys that are this group's alone.
+  [[nodiscard]] c10::intrusive_ptr<c10d::Store> own_store() const {
+    return c10::make_intrusive<c10d::PrefixStore>(yali::detail::join(generation_, "/own"), store_);
   }
 
  private:
+  /// In few requests where many ranks have arrived.
+  void fetch(std::span<const int> ranks, std::span<const std::string> keys, Messages& messages) {
+    const std::vector<std::string> all(keys.begin(), keys.end());
+    if (all.empty()) return;
+    if (store_->check(all)) {
+      const std::vector<std::vector<std::uint8_t>> values = store_->multiGet(all);
+      for (std::size_t index = 0; index < all.size(); ++index)
+        messages[ranks[index]].emplace(values[index].begin(), values[index].end());
+    } else if (const std::size_t half = all.size() / 2; half != 0) {
+      fetch(ranks.first(half), keys.first(half), messages);
+      fetch(ranks.subspan(half), keys.subspan(half), messages);
+    }
+  }
+
   [[nodiscard]] std::string key(const std::string& topic, int rank) const {
     return yali::detail::join(generation_, "/", topic, "/", rank);
   }

@@ -76,7 +76,7 @@ class MessageWork final : public YaliWork {
 
   bool wait(std::chrono::milliseconds timeout) override {
     with_torch_errors([&] { comm_->check_not_forked(); });
-    comm_->messenger().help_until([&] { return isCompleted(); });
+    comm_->help_until([&] { return isCompleted(); });
     return YaliWork::wait(timeout);
   }
 

@@ -39,7 +39,7 @@ TEST(Gpu, ARegisteredBufferRunsDirectFromItsFirstCall) {
   Array<float> data(std::vector<float>(3'000'001, 1));
   EXPECT_TRUE(register_buffer(comm, data.data()));
   barrier(comm);
-  const auto direct_calls = [&] { return comm.state().group->gpu_usage().value_or(detail::Usage{}).direct_calls; };
+  const auto direct_calls = [&] { return comm.state().group->gpu_usage().direct_calls; };
   const std::uint64_t before = direct_calls();
   allreduce(comm, in_place, data);
   EXPECT_EQ(direct_calls(), before + 1);

@@ -6,7 +6,6 @@
 #include <set>
 #include <vector>
 
-#include "yali/bootstrap/message_bootstrap.hpp"
 #include "yali/cpu/queue.hpp"
 #include "yali/group.hpp"
 #include "yali/operation.hpp"
@@ -59,9 +58,10 @@ class Comm {
     });
   }
 
-  /// This process is one rank of those that the bootstrap connects. It waits for all of them.
+  /// This process is one rank of those that the bootstrap connects. It waits for all of them, which must be able to
+  /// share memory.
   explicit Comm(std::unique_ptr<Bootstrap> bootstrap, const CommOptions& options = {}) {
-    join([&] { return std::move(bootstrap); }, options);
+    join([&] { return detail::Network::Subset{std::move(bootstrap), nullptr}; }, options);
   }
 
   /// False if the construction or any call has failed. Every later call then throws that error.
@@ -103,15 +103,9 @@ class Comm {
     lock.unlock();
     for (const int member : ranks) name += detail::join(" ", member);
 
-    Comm child(std::make_unique<detail::MessageBootstrap>(parent.messenger(), ranks, index, name),
-               {state_->options.timeout, parent.ranks_on_machine()});
-    if (const auto& group = child.state_->group) {
-      // From here on it needs nothing of its parent.
-      std::vector<int> everyone(ranks.size());
-      std::iota(everyone.begin(), everyone.end(), 0);
-      group->roster().continue_with(
-          std::make_unique<detail::MessageBootstrap>(group->messenger(), everyone, index, "set-up"));
-    }
+    Comm child(Unjoined{});
+    child.join([&] { return parent.subset(ranks, index, name); }, {state_->options.timeout, parent.ranks_on_machine()});
+    if (child.state_->group) child.state_->group->forget_bootstrap();  // which may belong to the parent
     return child;
   }
 
@@ -142,9 +136,13 @@ class Comm {
   struct Unjoined {};
   explicit Comm(Unjoined /*tag*/) {}
 
-  template <class MakeBootstrap>
-  void join(MakeBootstrap make_bootstrap, const CommOptions& options) {
-    construct(options, [&] { state_->group = std::make_shared<detail::Group>(make_bootstrap(), options); });
+  template <class Connect>
+  void join(Connect connect, const CommOptions& options) {
+    construct(options, [&] {
+      detail::Network::Subset own = connect();
+      state_->group =
+          std::make_shared<detail::Group>(std::move(own.bootstrap), options, detail::Parent{}, std::move(own.network));
+    });
   }
 
  private:

@@ -1,19 +1,32 @@
-// The YALI_* environment variables. A group reads them when it is made, and all its ranks must agree.
+// The YALI_* environment variables. A group reads them when it is made.
 #pragma once
 
+#include <algorithm>
 #include <charconv>
 #include <cstdint>
 #include <cstdlib>
+#include <span>
 #include <string_view>
 
 #include "yali/error.hpp"
 
 namespace yali::detail {
 
+/// The paths between GPUs, in the order they are tried. The last leaves each rank as an island of its own.
+enum class Transport : std::uint8_t { kAuto, kIpc, kHost, kBridge };
+inline constexpr std::string_view kTransports[] = {"auto", "ipc", "host", "nccl"};
+
+constexpr std::string_view name(Transport transport) { return kTransports[static_cast<int>(transport)]; }
+
 struct Config {
+  // All ranks must agree on these.
   std::uint32_t zero_copy_mb = 8192;
   std::uint32_t max_blocks = 1024;
   std::uint32_t cpu_threads = 0;  // as many as there are cores to spare
+  Transport transport = Transport::kAuto;
+
+  bool logs_info = false;
+  std::size_t island_label = 0;  // its hash
 
   static Config from_environment();
 
@@ -27,15 +40,29 @@ struct Variable {
   std::uint32_t least;
 };
 
-inline constexpr Variable kVariables[] = {{"YALI_ZERO_COPY_MB", &Config::zero_copy_mb, 0},
-                                          {"YALI_MAX_BLOCKS", &Config::max_blocks, 1},
-                                          {"YALI_CPU_THREADS", &Config::cpu_threads, 0}};
+inline constexpr Variable kNumbers[] = {{"YALI_ZERO_COPY_MB", &Config::zero_copy_mb, 0},
+                                        {"YALI_MAX_BLOCKS", &Config::max_blocks, 1},
+                                        {"YALI_CPU_THREADS", &Config::cpu_threads, 0}};
+
+inline std::string_view read_variable(const char* name) {
+  const char* given = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  return given == nullptr ? "" : given;
+}
+
+/// Which of the words the variable holds. The first is the default.
+inline std::size_t read_choice(const char* name, std::span<const std::string_view> words) {
+  const std::string_view text = read_variable(name);
+  const auto found = text.empty() ? words.begin() : std::ranges::find(words, text);
+  if (found != words.end()) return found - words.begin();
+  std::string list;
+  for (const std::string_view word : words) list += join(list.empty() ? "" : ", ", word);
+  throw SetupError(join(name, " must be one of ", list, ", not \"", text, "\""));
+}
 
 inline Config Config::from_environment() {
   Config config;
-  for (const Variable& variable : kVariables) {
-    const char* given = std::getenv(variable.name);  // NOLINT(concurrency-mt-unsafe)
-    const std::string_view text = given == nullptr ? "" : given;
+  for (const Variable& variable : kNumbers) {
+    const std::string_view text = read_variable(variable.name);
     if (text.empty()) continue;
     std::uint32_t& value = config.*variable.value;
     const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
@@ -44,15 +71,21 @@ inline Config Config::from_environment() {
                             ", not \"", text, "\""));
     }
   }
+  constexpr std::string_view kLevels[] = {"warn", "info"};
+  config.transport = static_cast<Transport>(read_choice("YALI_TRANSPORT", kTransports));
+  config.logs_info = read_choice("YALI_LOG", kLevels) != 0;
+  config.island_label = std::hash<std::string_view>()(read_variable("YALI_ISLAND"));
   return config;
 }
 
 inline void Config::check_same(const Config& other, int peer) const {
-  for (const Variable& variable : kVariables) {
-    if (this->*variable.value == other.*variable.value) continue;
-    throw SetupError(join(variable.name, " is ", this->*variable.value, " on rank 0 and ", other.*variable.value,
-                          " on rank ", peer, ". Set it alike on all ranks"));
-  }
+  const auto compare = [&](const char* variable, const auto& first, const auto& theirs) {
+    if (first == theirs) return;
+    throw SetupError(
+        join(variable, " is ", first, " on rank 0 and ", theirs, " on rank ", peer, ". Set it alike on all ranks"));
+  };
+  for (const Variable& variable : kNumbers) compare(variable.name, this->*variable.value, other.*variable.value);
+  compare("YALI_TRANSPORT", name(transport), name(other.transport));
 }
 
 }  // namespace yali::detail

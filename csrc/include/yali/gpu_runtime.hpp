@@ -8,6 +8,7 @@
 #include "yali/buffer.hpp"
 #include "yali/cpu/messenger.hpp"
 #include "yali/executor.hpp"
+#include "yali/islands/depot.hpp"
 
 namespace yali::detail {
 
@@ -39,7 +40,7 @@ class LocalTeam {
 class GpuMessenger {
  public:
   virtual ~GpuMessenger() = default;
-  /// Queues the transfers, which make progress together. One thread at a time.
+  /// Queues the transfers, which make progress together, or throws NoPath. One thread at a time.
   virtual void run(std::span<const Transfer> transfers, Gpu gpu, Timeout timeout) = 0;
   /// Blocks until the queued transfers have ended. One thread at a time.
   virtual void synchronize() = 0;
@@ -57,10 +58,13 @@ class GpuRuntime {
   virtual std::unique_ptr<GpuMessenger> make_messenger(Messenger& host, Roster& roster, int device,
                                                        int ranks_on_machine) = 0;
   virtual std::unique_ptr<LocalTeam> connect_locally(std::span<const int> devices) = 0;
+  virtual std::unique_ptr<GpuDepot> make_depot(int device, int islands, std::size_t scratch_bytes) = 0;
 
   /// Nothing for host memory.
   virtual std::optional<int> device_of(const void* pointer) = 0;
   virtual int current_device() = 0;
+  /// The same in every process.
+  virtual std::size_t identify(int device) = 0;
   /// Spreads a machine's ranks over its GPUs, unless this thread has chosen one.
   virtual void select_default_device(int rank) = 0;
 

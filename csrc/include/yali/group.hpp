@@ -1,350 +1,302 @@
-// A group of ranks, and the state that its calls share.
+// A group of ranks. It finds its islands, and gives each call to its island or to a route across them.
 #pragma once
 
-#include <atomic>
-#include <chrono>
-#include <exception>
-#include <memory>
-#include <mutex>
-#include <optional>
-
-#include "yali/cpu/executor.hpp"
-#include "yali/cpu/messenger.hpp"
-#include "yali/cpu/queue.hpp"
-#include "yali/executor.hpp"
-#include "yali/gpu_runtime.hpp"
-#include "yali/health/verdict.hpp"
-#include "yali/options.hpp"
+#include "yali/islands/gpu_mail.hpp"
+#include "yali/islands/host_route.hpp"
 
 namespace yali::detail {
 
-struct Placement {
-  std::optional<Gpu> gpu = std::nullopt;                            // without it the buffers are in host memory
-  std::optional<std::chrono::milliseconds> timeout = std::nullopt;  // instead of the group's
-};
-
-/// Out-of-range timeouts would overflow in nanoseconds.
-inline Timeout bounded(std::chrono::milliseconds timeout) {
-  return std::clamp<std::chrono::milliseconds>(timeout, {}, std::chrono::years(100));
-}
-
 /// Safe to use from several threads. CPU calls and GPU calls are ordered independently of each other.
+/// Island says what the methods of the same names do.
 class Group {
  public:
-  /// Waits for every rank. A workspace is allocated at the first call on its type of device.
-  explicit Group(std::unique_ptr<Bootstrap> bootstrap, const CommOptions& options = {}, const Parent& parent = {})
-      : timeout_(options.timeout),
-        ranks_on_machine_(options.ranks_on_machine),
-        roster_(std::move(bootstrap), bounded(options.timeout), parent) {
-    roster_.watchdog().each_round([this] { watch(); });
-  }
+  /// Waits for every rank. Without a `network`, they must all be able to share memory.
+  explicit Group(std::unique_ptr<Bootstrap> bootstrap, const CommOptions& options = {}, const Parent& parent = {},
+                 std::unique_ptr<Network> network = nullptr)
+      : Group(Survey(std::move(bootstrap), bounded(options.timeout), parent), options, std::move(network)) {}
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
   ~Group() { close(); }
 
-  /// A forked child has none of the group's threads. It must neither use nor destroy its copy of the group.
-  [[nodiscard]] bool is_forked_copy() const { return generation_ != Process::self().generation(); }
+  [[nodiscard]] bool is_forked_copy() const { return home_.is_forked_copy(); }
+  void check_not_forked() const { home_.check_not_forked(); }
 
-  void check_not_forked() const {
-    if (is_forked_copy()) throw Error("a forked process cannot use the group that its parent made");
-  }
+  [[nodiscard]] int rank() const { return survey_.everyone->rank(); }
+  [[nodiscard]] int size() const { return survey_.everyone->size(); }
+  [[nodiscard]] int ranks_on_machine() const { return ranks_on_machine_; }
+  [[nodiscard]] int rank_on_machine() const { return survey_.count_on_machine(rank()); }
+  [[nodiscard]] const Islands& islands() const { return survey_.islands; }
+  [[nodiscard]] bool is_spread() const { return islands().count() > 1; }
 
-  [[nodiscard]] int rank() const { return roster_.rank(); }
-  [[nodiscard]] int size() const { return roster_.size(); }
+  /// Certain only after prepare().
+  [[nodiscard]] bool is_spread_on_gpu() const { return is_spread_on_gpu_; }
 
-  /// The GPU of the group's first GPU call, which all later ones must use too.
+  /// The GPU of the group's first GPU collective, which all later calls must use too.
   [[nodiscard]] std::optional<int> device() const {
     const int device = device_index_;
-    return device < 0 ? std::nullopt : std::optional(device);
+    return device < 0 ? gpu_island_.device() : std::optional(device);
   }
 
-  void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
+  void set_timeout(std::chrono::milliseconds timeout) {
+    home_.set_timeout(timeout);
+    gpu_island_.set_timeout(timeout);
+  }
 
-  /// Throws if a call has failed or the group was aborted. A GPU call shows here once its kernel has given up.
+  [[nodiscard]] Timeout timeout(std::optional<std::chrono::milliseconds> given = std::nullopt) const {
+    return home_.timeout(given);
+  }
+
   void check() {
     check_not_forked();
-    const std::lock_guard lock(state_);
-    look_at_gpu_locked();
-    look_at_messages_locked();
-    if (verdict_.error()) raise_locked();
-  }
-
-  /// The program has been given the group's error.
-  void mark_raised() {
-    if (is_forked_copy()) return;
-    const std::lock_guard lock(state_);
-    verdict_.mark_raised();
+    if (may_cross_) look_at_gpu();
+    home_.check();
   }
 
   void check_usable() {
     check();
-    if (closed_) throw AbortError("the group was destroyed");
+    home_.check_usable();
   }
+
+  /// Refuses an asynchronous call that the network could not carry on with.
+  void check_takes_threads() const {
+    if (!is_spread() || network_->takes_threads()) return;
+    throw InvalidArgument("an asynchronous call across islands needs MPI to be started with MPI_THREAD_MULTIPLE");
+  }
+
+  void mark_raised() { home_.mark_raised(); }
 
   /// Polls until has_passed() says that earlier GPU work has ended. It gives up like any other wait of the host's.
   template <class HasPassed>
   void await_gpu(HasPassed has_passed) {
-    const auto start = std::chrono::steady_clock::now();
-    while (!has_passed()) {
-      const Timeout waited = std::chrono::steady_clock::now() - start;
-      if (waited >= Timeout(kShortPatienceNs) && roster_.is_impatient()) abort();
-      check();
-      if (waited > std::chrono::milliseconds(1)) std::this_thread::sleep_for(std::chrono::microseconds(50));
-    }
+    home_.await_gpu(has_passed);
+    if (may_cross_) check();
   }
 
-  /// Makes a stream of the group's GPU wait for the GPU calls made so far, graph replays aside.
-  void follow(CudaStream stream) {
-    const std::lock_guard lock(device_.calls);
-    if (device_.executor) device_.executor->follow(stream);
-  }
+  void follow(CudaStream stream) { is_spread_on_gpu_ ? gpu_route_.follow(stream) : home_.follow(stream); }
 
-  /// Makes the waiting and later calls of every rank fail. It does not wait.
   void abort() {
     if (is_forked_copy()) return;
-    const std::lock_guard lock(state_);
-    verdict_.mark_raised();
-    fail_locked(std::make_exception_ptr(AbortError(join("rank ", rank(), " aborted the group"))), nullptr);
+    home_.abort();
+    crossings_.pass_on_failure();
+    look_at_gpu();
   }
 
-  /// The same, for a queued call that failed and may never have reached the peers.
-  void fail(const std::exception_ptr& error) {
-    const std::lock_guard lock(state_);
-    fail_locked(error, nullptr);
-  }
+  void fail(const std::exception_ptr& error) { home_.fail(error); }
 
-  /// Whether close() may have kernels to wait for.
-  [[nodiscard]] bool uses_gpu() {
-    const std::lock_guard lock(state_);
-    return device_.executor || gpu_messenger_;
-  }
+  [[nodiscard]] bool uses_gpu() { return gpu_island_.uses_gpu() || !gpu_watch_.is_empty(); }
 
-  /// Lets running calls end, tells the peers and frees the workspaces. Later calls throw.
   void close() noexcept {
-    closed_ = true;
-    const std::scoped_lock calls(host_.calls, device_.calls, gpu_messages_);
-    // An abort and the watchdog can still reach the executors while this waits, and they are freed outside the lock.
-    try {
-      if (device_.executor) device_.executor->synchronize();
-      if (gpu_messenger_) gpu_messenger_->synchronize();
-    } catch (const Error&) {  // the context is gone, and its kernels with it
+    const std::lock_guard lock(closing_);
+    home_.refuse_calls();
+    host_route_.close();
+    gpu_route_.close();
+    gpu_mail_.close();
+    gpu_watch_.close();
+    if (piece_) {
+      piece_->close();
+      look_at_gpu();
     }
-    std::unique_lock lock(state_);
-    look_at_gpu_locked();
-    verdict_.log_unless_raised(rank());
-    std::unique_ptr<GpuMessenger> gpu_messenger = std::move(gpu_messenger_);
-    const std::unique_ptr<Executor> executors[] = {std::move(host_.executor), std::move(device_.executor)};
-    lock.unlock();
-    // Graphs may go on replaying, with nobody left to keep these up to date.
-    if (executors[1]) executors[1]->alarms().update(0, false);
-    if (gpu_messenger) gpu_messenger->alarms().update(0, false);
-    gpu_messenger.reset();  // first, because it waits for host messages
-    messenger_.flush();
-    messenger_.close();
-    roster_.watchdog().leave();
+    crossings_.close();
+    home_.close();
+    if (network_) network_->close();
   }
 
-  [[nodiscard]] Timeout timeout(std::optional<std::chrono::milliseconds> given = std::nullopt) const {
-    return bounded(given.value_or(timeout_));
+  /// The island's, where ranks have its numbers.
+  [[nodiscard]] Roster& roster() { return home_.roster(); }
+
+  /// While it is set, a wait of the host's that lasts gives up.
+  void hurry(bool hurried) {
+    home_.roster().hurry(hurried);
+    gpu_island_.roster().hurry(hurried);
   }
 
-  [[nodiscard]] int ranks_on_machine() const { return std::max(ranks_on_machine_, size()); }
-  [[nodiscard]] Roster& roster() { return roster_; }
-  [[nodiscard]] Messenger& messenger() { return messenger_; }
-
-  /// Sets up the workspace for that type of device now, if that is still to do.
-  void prepare(const Placement& options) {
-    if (!options.gpu && host_connected_) return;
-    with_executor(options, nullptr, [](Executor& /*executor*/) {});
+  /// The bootstrap and network of a new group of these ranks, of which this is number `index`. Each of them calls it
+  /// with the same `name`, which is used once.
+  Network::Subset subset(const std::vector<int>& ranks, int index, const std::string& name) {
+    std::vector<int> mates;
+    for (const int member : ranks) {
+      if (islands().island_of(member) == islands().island_of(rank())) mates.push_back(islands().index_of(member));
+    }
+    if (mates.size() == ranks.size())
+      return {std::make_unique<MessageBootstrap>(home_.messenger(), mates, index, name), nullptr};
+    // The network would wait for a missing rank without a deadline.
+    std::vector<Transfer> greetings;
+    for (const int member : ranks) {
+      for (const bool sends : {false, true})
+        greetings.push_back({sends, member, Envelope::internal(name, 0), nullptr, 0});
+    }
+    crossings_.guard([&] { crossings_.exchange(greetings, timeout()); });
+    return network_->subset(ranks);
   }
 
-  /// See Executor::keep_mapped. If it is the group's first GPU call, it waits for every rank.
+  /// Later set-ups need nothing of the bootstrap's, if the group is one island.
+  void forget_bootstrap() {
+    if (!is_spread()) home_.meet_by_messages();
+  }
+
+  void prepare(const Placement& where) {
+    if (!where.gpu) return home_.prepare(where);
+    on_gpu(
+        where, [&] { home_.prepare(where); }, [&] { gpu_route_.prepare(*where.gpu, timeout(where.timeout)); });
+  }
+
   bool keep_mapped(const std::byte* buffer, int device) {
-    bool is_mapped = false;
-    with_executor({Gpu{device, nullptr}}, nullptr,
-                  [&](Executor& executor) { is_mapped = executor.keep_mapped(buffer); });
-    return is_mapped;
+    prepare({Gpu{device, nullptr}});
+    return gpu_island_.device() && gpu_island_.keep_mapped(buffer, device);
   }
 
-  // These give nothing before the group's first call on that type of device.
-
-  std::optional<Usage> host_usage() {
-    check_not_forked();
-    const std::lock_guard lock(state_);
-    return host_.executor ? std::optional(host_.executor->usage()) : std::nullopt;
-  }
-
-  std::optional<Usage> gpu_usage() {
-    check_not_forked();
-    const std::scoped_lock calls(device_.calls, gpu_messages_);
-    if (!device_.executor && !gpu_messenger_) return std::nullopt;
-    Usage usage = device_.executor ? device_.executor->usage() : Usage{};
-    if (gpu_messenger_) gpu_messenger_->add_to(usage);
+  Usage host_usage() {
+    Usage usage = home_.host_usage();
+    host_route_.add_to(usage);
+    usage.path = !is_spread()        ? kSharedMemory
+                 : home_.size() == 1 ? network_name_
+                                     : join(kSharedMemory, "+", network_name_);
+    usage.why = is_spread() ? "between islands, " + survey_.why : "all ranks can share memory";
+    usage.islands = islands().lists();
+    usage.messages = host_messages_;
     return usage;
   }
 
-  void run(const Call& call, const Placement& options) {
-    with_executor(options, &call, [&](Executor& executor) {
-      executor.run(call, options.gpu ? options.gpu->stream : nullptr, timeout(options.timeout));
-    });
+  /// Its path is empty before the first GPU call.
+  Usage gpu_usage() {
+    Usage usage = gpu_island_.gpu_usage();
+    usage.islands = survey_.gpu_islands.lists();
+    gpu_route_.add_to(usage, is_spread() ? network_name_ : kSharedMemory);
+    usage.messages = gpu_messages_;
+    return usage;
   }
 
-  void run(std::span<const Transfer> transfers, const Placement& options) {
+  void run(const Call& call, const Placement& where) {
+    if (where.gpu)
+      return on_gpu(
+          where, [&] { home_.run(call, where); }, [&] { gpu_route_.run(call, where); });
+    is_spread() ? host_route_.run(call, where) : home_.run(call, where);
+    if (logs_host_ && logs_host_.exchange(false)) log("CPU", host_usage());
+  }
+
+  /// GPU messages.
+  void run(std::span<const Transfer> transfers, const Placement& where) {
     check_not_forked();
-    const Gpu gpu = options.gpu.value();
-    const std::lock_guard messages(gpu_messages_);
-    guarded(nullptr, [&] {
-      check_gpu(gpu.device);
-      if (!gpu_messenger_) {
-        auto made = gpu_runtime->make_messenger(messenger_, roster_, gpu.device, ranks_on_machine());
-        const std::lock_guard lock(state_);
-        gpu_messenger_ = std::move(made);
-      }
-      gpu_messenger_->run(transfers, gpu, timeout(options.timeout));
-    });
+    check_gpu(where.gpu.value().device, device(), rank());
+    may_cross_ = true;
+    gpu_mail_.run(transfers, where);
+    gpu_messages_ += transfers.size();
+  }
+
+  /// Host messages, as Messenger takes them.
+  void post(std::span<const Transfer> transfers, Timeout timeout, Messenger::Done done) {
+    host_messages_ += transfers.size();
+    crossings_.post(transfers, timeout, std::move(done));
+  }
+
+  template <class HasEnded>
+  void help_until(HasEnded has_ended) {
+    if (!is_spread()) home_.messenger().help_until(has_ended);
+  }
+
+  /// Gives sends that nobody has waited for a short while to end, and stops the thread of host messages.
+  void flush() {
+    crossings_.flush();
+    home_.messenger().end_thread();
   }
 
  private:
-  struct Side {
-    std::mutex calls;                    // held for a whole call
-    std::unique_ptr<Executor> executor;  // changes only under both `calls` and `state_`
-  };
+  static constexpr const char* kSharedMemory = "shared_memory";
 
-  /// Refuses to run `body` in a failed group, and fails the group if it throws anything but a refusal.
-  template <class Body>
-  void guarded(const Side* tells_peers, Body body) {
-    check_usable();
-    try {
-      body();
-    } catch (const InvalidArgument&) {
-      throw;
-    } catch (...) {
-      const std::lock_guard lock(state_);
-      fail_locked(std::current_exception(), tells_peers);
-      raise_locked();
+  Group(Survey survey, const CommOptions& options, std::unique_ptr<Network> network)
+      : survey_(std::move(survey)),
+        ranks_on_machine_(std::max(options.ranks_on_machine, survey_.count_on_machine())),
+        network_(connected(std::move(network))),
+        piece_(survey_.for_gpu ? std::make_unique<Island>(found(survey_.gpu_islands, *survey_.for_gpu, "GPU board"),
+                                                          ranks_on_machine_)
+                               : nullptr),
+        home_(found(survey_.islands, survey_.introductions, "board"), ranks_on_machine_) {
+    if (piece_) piece_->mark_raised();  // its errors are raised as the home's
+    gpu_route_.explain(survey_.why_on_gpu);
+    if (is_spread()) {
+      survey_.everyone->is_impatient = [this] { return home_.roster().is_impatient(); };
+      survey_.everyone->check_hope = [this, check_alive = survey_.everyone->check_hope](const Meeting::Round& round) {
+        if (const std::exception_ptr error = home_.error()) std::rethrow_exception(error);
+        check_alive(round);
+      };
+      around_.advise(Advice::kIslands,
+                     join("the group's ", size(), " ranks form ", islands().count(),
+                          " islands, and calls between them go through ", network_name_, ": ", survey_.why));
     }
-  }
-
-  template <class Body>
-  void with_executor(const Placement& options, const Call* call, Body body) {
-    check_not_forked();
-    Side& side = options.gpu ? device_ : host_;
-    const std::lock_guard calls(side.calls);
-    guarded(options.gpu ? nullptr : &host_, [&] {
-      if (options.gpu) check_gpu(options.gpu->device);
-      if (call != nullptr) roster_.board().note_call(call->fingerprint, options.gpu.has_value());
-      if (!side.executor) connect(side, options.gpu, timeout(options.timeout));
-      body(*side.executor);
+    if (logs_host_)
+      log_line(join("info: rank ", rank(), " of ", size(), ": islands ", list_islands(islands().lists())));
+    home_.roster().watchdog().each_round([this] {
+      if (!may_cross_) return;
+      look_at_gpu();
+      crossings_.tend(gpu_watch_.tend());
     });
   }
 
-  void check_gpu(int device) const {
-    if (gpu_runtime == nullptr) {
-      throw InvalidArgument(kNoKernels);
-    }
-    if (size() > kMaxDeviceRanks) {
-      throw InvalidArgument(join("GPU calls take at most ", kMaxDeviceRanks, " ranks; the group has ", size()));
-    }
-    if (device_index_ >= 0 && device != device_index_) {
-      throw InvalidArgument(join("the data is on cuda:", device, ", but rank ", rank(),
-                                 " of this group uses cuda:", device_index_.load(), ", the GPU of its first call"));
-    }
+  [[nodiscard]] Founding found(const Islands& islands, const Introductions& introductions, std::string topic) const {
+    return {survey_.everyone, islands, introductions, std::move(topic), survey_.legend, survey_.timeout};
   }
 
-  void connect(Side& side, const std::optional<Gpu>& gpu, Timeout timeout) {
-    std::unique_ptr<Executor> executor = gpu ? gpu_runtime->connect(roster_, gpu->device, ranks_on_machine_, timeout)
-                                             : std::make_unique<cpu::HostExecutor>(roster_, ranks_on_machine_, timeout);
-    const std::lock_guard lock(state_);
-    side.executor = std::move(executor);
-    if (gpu) device_index_ = gpu->device;
-    if (!gpu) host_connected_ = true;
-    // A rank that failed during set-up had no workspaces to leave its notice in.
-    const std::exception_ptr failure = verdict_.error() ? verdict_.error() : roster_.board().failure();
-    if (!failure) return;
-    side.executor->abort();
-    std::rethrow_exception(failure);
+  std::unique_ptr<Network> connected(std::unique_ptr<Network> network) const {
+    if (!is_spread()) return network;
+    if (!network) throw SetupError("the ranks form several islands, and have no network between them: " + survey_.why);
+    survey_.everyone->all_succeed("network", survey_.timeout, [&] { network->connect(survey_.timeout); });
+    return network;
   }
 
-  /// On the watchdog's thread.
-  void watch() {
-    const std::lock_guard lock(state_);
-    const std::uint64_t gone = roster_.board().gone();
-    const bool interrupted = roster_.watchdog().is_interrupted();
-    if (host_.executor) host_.executor->alarms().update(gone, roster_.is_impatient());
-    if (device_.executor) device_.executor->alarms().update(gone, interrupted);
-    if (gpu_messenger_) gpu_messenger_->alarms().update(gone, interrupted);
-    // A rank that fails leaves its notices only where collectives look.
-    if (gpu_messenger_ && roster_.board().failure()) gpu_messenger_->alarms().request_abort();
-    look_at_gpu_locked();
-    look_at_messages_locked();
-    if (const std::uint64_t dead = verdict_.error() ? 0 : roster_.board().died_in_a_call(); dead != 0) {
-      fail_locked(std::make_exception_ptr(RanksGone("a collective cannot end: ", dead)), nullptr);
-      failed_on_gpu_ = device_.executor != nullptr;
-    }
-    if (failed_on_gpu_) verdict_.log_unless_raised(rank());
-  }
-
-  void look_at_messages_locked() {
-    if (verdict_.error()) return;
+  template <class Within, class Across>
+  void on_gpu(const Placement& where, Within within, Across across) {
     try {
-      messenger_.check();
-    } catch (const Error&) {
-      spread_locked(std::current_exception(), nullptr);
+      if (!is_spread_on_gpu_) within();
+    } catch (const NoPath&) {
+      is_spread_on_gpu_ = may_cross_ = true;
     }
-  }
-
-  void look_at_gpu_locked() {
-    if (verdict_.has_lost_result()) return;
-    const Side* told = nullptr;
-    try {
-      if (gpu_messenger_) gpu_messenger_->check();
-      told = &device_;
-      if (device_.executor) device_.executor->check();
-    } catch (const Error&) {
-      fail_locked(std::current_exception(), told);
-      failed_on_gpu_ = true;
+    if (is_spread_on_gpu_) {
+      const int index = where.gpu.value().device;
+      check();
+      check_gpu(index, device(), rank());
+      device_index_ = index;
+      across();
     }
+    if (logs_gpu_ && logs_gpu_.exchange(false)) log("GPU", gpu_usage());
   }
 
-  [[noreturn]] void raise_locked() {
-    if (!HostQueue::is_thread_of_any()) verdict_.mark_raised();
-    std::rethrow_exception(verdict_.error());
-  }
-
-  void fail_locked(const std::exception_ptr& failure, const Side* told) {
-    spread_locked(failure, told);
-    verdict_.note_lost_result();
-  }
-
-  /// Peers may be waiting on either side. A side whose own lanes failed has told them already.
-  void spread_locked(const std::exception_ptr& failure, const Side* told) {
-    if (verdict_.error()) return;
-    // A wait that was cut short has been given up on purpose.
-    if (roster_.is_impatient() && is_abort(failure)) verdict_.mark_raised();
-    verdict_.fail(roster_.board().settle(failure));
-    roster_.abort();
-    messenger_.abort();
-    if (gpu_messenger_) gpu_messenger_->alarms().request_abort();
-    for (const Side* side : {&host_, &device_}) {
-      if (side != told && side->executor) side->executor->abort();
+  /// The piece and the home fail together.
+  void look_at_gpu() {
+    if (piece_) {
+      if (const std::exception_ptr error = piece_->error())
+        piece_->has_lost_result() ? home_.fail_on_gpu(error) : home_.spread(error);
+      if (const std::exception_ptr error = home_.error()) piece_->spread(error);
     }
+    gpu_watch_.look();
   }
 
-  std::atomic<std::chrono::milliseconds> timeout_;
+  void log(const char* side, const Usage& usage) const {
+    log_line(join("info: rank ", rank(), " of ", size(), ": ", side, " path ", usage.path, " (", usage.why,
+                  "), islands ", list_islands(usage.islands), ", workspace ", usage.workspace_bytes, " bytes"));
+  }
+
+  Survey survey_;
   int ranks_on_machine_;
-  unsigned generation_ = Process::self().generation();
-  Roster roster_;
-  Messenger messenger_{roster_};
-  std::atomic<bool> host_connected_ = false;
+  std::unique_ptr<Network> network_;
+  std::string network_name_ = network_ ? network_->name() : "";
+  std::unique_ptr<Island> piece_;  // for the GPU, if some island has more ranks than its kernels take
+  Island home_;
+  Island& gpu_island_ = piece_ ? *piece_ : home_;
+  Crossings crossings_{home_, rank(), is_spread() ? network_.get() : nullptr};
+  HostRoute host_route_{home_, islands(), rank(), crossings_};
+  GpuWatch gpu_watch_{home_, rank(), crossings_};
+  GpuSurroundings around_{rank(),         home_,      gpu_island_, survey_.gpu_islands, *survey_.everyone,
+                          network_.get(), crossings_, gpu_watch_};
+  GpuRoute gpu_route_{around_};
+  GpuMail gpu_mail_{around_};
+  std::mutex closing_;
+  std::atomic<bool> is_spread_on_gpu_ = survey_.gpu_islands.count() > 1;
+  std::atomic<bool> may_cross_ = is_spread_on_gpu_.load();  // or else the home island looks after everything
   std::atomic<int> device_index_ = -1;
-  std::atomic<bool> closed_ = false;
-  std::mutex state_;  // never held while waiting for a peer
-  Verdict verdict_;
-  bool failed_on_gpu_ = false;
-  std::mutex gpu_messages_;
-  std::unique_ptr<GpuMessenger> gpu_messenger_;  // changes only under both `gpu_messages_` and `state_`
-  Side host_;
-  Side device_;
+  std::atomic<bool> logs_host_ = home_.roster().config().logs_info;
+  std::atomic<bool> logs_gpu_ = logs_host_.load();
+  std::atomic<std::uint64_t> host_messages_ = 0;
+  std::atomic<std::uint64_t> gpu_messages_ = 0;
 };
 
 }  // namespace yali::detail

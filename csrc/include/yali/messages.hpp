@@ -94,11 +94,10 @@ inline Request sendrecv(Comm& comm, const std::vector<Message>& batch, const Opt
   }
   const auto staged = std::make_shared<StagedBatch>(batch, options, std::nullopt);
   return submit_messages(comm.state(), options, [&](const Messenger::Done& done) {
-    group.messenger().post(staged->transfers, group.timeout(options.timeout),
-                           [staged, done](const std::exception_ptr& error) {
-                             if (!error) staged->write_back();
-                             done(error);
-                           });
+    group.post(staged->transfers, group.timeout(options.timeout), [staged, done](const std::exception_ptr& error) {
+      if (!error) staged->write_back();
+      done(error);
+    });
   });
 }
 
@@ -143,7 +142,7 @@ inline Request half_barrier(Comm& comm, int root, const Options& options = {}) {
   for (int peer = 0; group.rank() == root && peer < group.size(); ++peer)
     transfers.push_back({false, peer, envelope, nullptr, 0});
   return submit_messages(comm.state(), options, [&](const Messenger::Done& done) {
-    group.messenger().post(transfers, group.timeout(options.timeout), done);
+    group.post(transfers, group.timeout(options.timeout), done);
   });
 }
 

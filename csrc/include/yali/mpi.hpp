@@ -1,7 +1,7 @@
-// Yali for the ranks of an MPI job on one machine. MPI only introduces them; it carries no data.
+// Yali for the ranks of an MPI job. MPI introduces them, and carries data only between islands.
 #pragma once
 
-#include "yali/bootstrap/mpi_bootstrap.hpp"
+#include "yali/bootstrap/mpi_network.hpp"
 #include "yali/yali.hpp"
 
 namespace yali {
@@ -13,10 +13,21 @@ inline void start_mpi(int* argc, char*** argv) {
   MPI_Initialized(&started);
   if (started != 0) return;
   int provided = 0;
-  MPI_Init_thread(argc, argv, MPI_THREAD_SERIALIZED, &provided);
+  MPI_Init_thread(argc, argv, MPI_THREAD_MULTIPLE, &provided);
   std::atexit([] {
     if (mpi_is_running()) MPI_Finalize();
   });
+}
+
+/// The job's ranks on this machine, as Open MPI's or MPICH's launcher tells them, or 0. MPI would tell only if all
+/// asked.
+inline int count_local_ranks() {
+  int count = 0;
+  for (const char* name : {"OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"}) {
+    const std::string_view text = read_variable(name);
+    std::from_chars(text.begin(), text.end(), count);
+  }
+  return count;
 }
 
 }  // namespace detail
@@ -24,11 +35,12 @@ inline void start_mpi(int* argc, char*** argv) {
 class MPIComm : public Comm {
  public:
   /// All ranks of the job. It starts MPI if need be. If the thread has not used a GPU yet, it selects
-  /// GPU number rank modulo the count.
+  /// the GPU whose number is its place on its machine, modulo the count.
   MPIComm(int* argc, char*** argv, const CommOptions& options = {}) : Comm(Unjoined{}) {
     detail::start_mpi(argc, argv);
     join_over(MPI_COMM_WORLD, options);
-    if (ok() && detail::gpu_runtime != nullptr) detail::gpu_runtime->select_default_device(rank());
+    if (ok() && detail::gpu_runtime != nullptr)
+      detail::gpu_runtime->select_default_device(state().group->rank_on_machine());
   }
 
   /// The ranks of `comm`, which stays the caller's, as do MPI's start and end.
@@ -36,9 +48,13 @@ class MPIComm : public Comm {
 
  private:
   void join_over(MPI_Comm comm, CommOptions options) {
-    if (options.ranks_on_machine == 0 && detail::mpi_is_running())
-      MPI_Comm_size(MPI_COMM_WORLD, &options.ranks_on_machine);
-    join([&] { return std::make_unique<detail::MpiBootstrap>(comm); }, options);
+    if (options.ranks_on_machine == 0) options.ranks_on_machine = detail::count_local_ranks();
+    join(
+        [&] {
+          return detail::Network::Subset{std::make_unique<detail::MpiBootstrap>(comm),
+                                         std::make_unique<detail::MpiNetwork>(comm)};
+        },
+        options);
   }
 };
 

@@ -88,10 +88,11 @@ struct Operation {
   // Where this rank's data for itself lies in each. The buffers may overlap if these two places coincide.
   std::size_t own_in_send = 0;
   std::size_t own_in_recv = 0;
+  int root = 0;
 
   [[nodiscard]] Call call(const Buffers& buffers, Algorithm algorithm = Algorithm::kAuto) const {
-    Call call{fingerprint, buffers, parts, longest_part, algorithm};
-    call.fingerprint.digest ^= static_cast<std::uint32_t>(algorithm);
+    Call call{fingerprint, buffers, parts, longest_part, algorithm, {}, root};
+    call.fingerprint.digest ^= static_cast<std::uint32_t>(algorithm) ^ (root & ~0xff);
     return call;
   }
 };
@@ -101,7 +102,8 @@ inline Operation whole_operation(Collective collective, DataType type, std::size
   const bool has_result = collective != Collective::kReduce || rank == root;
   return {.fingerprint = {bytes / facts(type).bytes, collective, type, Op::kSum, static_cast<std::uint8_t>(root)},
           .send_bytes = bytes,
-          .recv_bytes = has_result ? bytes : 0};
+          .recv_bytes = has_result ? bytes : 0,
+          .root = root};
 }
 
 /// The other collectives. `each` has every rank's part of the one buffer that holds them all.
@@ -110,7 +112,8 @@ inline Operation parted_operation(Collective collective, DataType type, std::spa
                                   int root = 0, std::span<const Range> sent = {}) {
   const std::size_t ranks = each.size();
   Operation operation{.fingerprint = {0, collective, type, Op::kSum, static_cast<std::uint8_t>(root)},
-                      .parts = std::vector<Range>(2 * ranks)};
+                      .parts = std::vector<Range>(2 * ranks),
+                      .root = root};
   const std::span<Range> received = std::span(operation.parts).first(ranks);
   const std::span<Range> sends = std::span(operation.parts).last(ranks);
   const Range mine{0, each[rank].bytes};

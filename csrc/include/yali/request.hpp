@@ -66,7 +66,7 @@ class Request {
     }
     if (!completion_) return;
     if (const auto group = group_.lock(); group && moves_messages_)
-      group->messenger().help_until([&] { return completion_->is_done(); });
+      group->help_until([&] { return completion_->is_done(); });
     await_completion();
   }
 

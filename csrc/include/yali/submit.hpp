@@ -11,6 +11,7 @@ namespace yali::detail {
 /// Runs start(done) for work that the messenger ends by calling done(error).
 template <class Start>
 Request submit_messages(CommState& comm, const Options& options, Start start) {
+  if (options.async) comm.group->check_takes_threads();
   const auto completion = std::make_shared<Completion>();
   start([completion, on_done = options.on_done](const std::exception_ptr& error) {
     if (on_done) on_done(error);
@@ -78,7 +79,7 @@ inline void check_operands(Job& job, bool may_be_longer) {
       job.send_skip = operation.own_in_recv;
     if (collective == Collective::kScatter && operation.send_bytes != 0) {
       // The root's own part stays where it is.
-      const std::size_t root = operation.fingerprint.root;
+      const std::size_t root = operation.root;
       operation.parts[root] = operation.parts[operation.parts.size() / 2 + root] = {0, 0};
       operation.recv_bytes = 0;
     }
@@ -105,10 +106,13 @@ inline Request submit_to_host(CommState& comm, Job job, const Options& options) 
   if (options.tag) {
     return submit_messages(comm, options, [&](const Messenger::Done& done) {
       job.stage(std::nullopt, [&](const Call& call, const Staged& input, const Staged& output) {
-        post_tagged(group.messenger(), call, group.rank(), group.size(), *options.tag, group.timeout(options.timeout),
-                    [input, output, done](const std::exception_ptr& error) {
-                      if (!error) output.write_back();
-                      done(error);
+        const auto finish = [input, output, done](const std::exception_ptr& error) {
+          if (!error) output.write_back();
+          done(error);
+        };
+        post_tagged(call, group.rank(), group.size(), *options.tag, finish,
+                    [&](std::span<const Transfer> transfers, Messenger::Done ended) {
+                      group.post(transfers, group.timeout(options.timeout), std::move(ended));
                     });
       });
     });
@@ -118,8 +122,11 @@ inline Request submit_to_host(CommState& comm, Job job, const Options& options) 
     return {};
   }
   // What can refuse the call, or needs the caller's thread for MPI, must come before it is queued.
-  const Setting setting = host_setting(group.size());
-  choose_plan(job.operation.call({}, job.algorithm), setting.layout, setting.tuning);
+  group.check_takes_threads();
+  if (!group.is_spread()) {
+    const Setting setting = host_setting(group.size());
+    choose_plan(job.operation.call({}, job.algorithm), setting.layout, setting.tuning);
+  }
   group.prepare(where);
   const auto completion = std::make_shared<Completion>();
   comm.queue.post([&group, job = std::move(job), where, completion, on_done = options.on_done] {

@@ -1,4 +1,4 @@
-// The bootstrap of a sub-communicator: host messages among some ranks of an existing group.
+// A bootstrap over host messages, among some ranks of an existing island.
 #pragma once
 
 #include <array>
@@ -14,6 +14,12 @@ class MessageBootstrap final : public Bootstrap {
   /// `members` are the messenger's ranks, of which this is number `rank`. `name` tells this use from all others.
   MessageBootstrap(Messenger& messenger, std::vector<int> members, int rank, std::string name)
       : messenger_(messenger), members_(std::move(members)), rank_(rank), name_(std::move(name)) {}
+
+  /// For all ranks of the messenger's island.
+  MessageBootstrap(Messenger& messenger, const Roster& roster)
+      : MessageBootstrap(messenger, std::vector<int>(roster.size()), roster.rank(), "set-up") {
+    std::iota(members_.begin(), members_.end(), 0);
+  }
 
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return static_cast<int>(members_.size()); }
@@ -31,7 +37,7 @@ class MessageBootstrap final : public Bootstrap {
       if (peer == rank_) continue;
       const Transfer both[] = {{true, members_[peer], envelope, bytes_of(mine), sizeof(Letter)},
                                {false, members_[peer], envelope, bytes_of((*round)[peer]), sizeof(Letter)}};
-      // The roster keeps the deadline.
+      // The meeting keeps the deadline.
       messenger_.post(both, std::chrono::years(100),
                       [round, peer](const std::exception_ptr& error) { (*round)[peer].arrived = !error; });
     }

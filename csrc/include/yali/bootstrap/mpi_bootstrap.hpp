@@ -22,16 +22,53 @@ inline bool mpi_is_running() {
   return started != 0 && ended == 0;
 }
 
-class MpiBootstrap final : public Bootstrap {
- public:
-  explicit MpiBootstrap(MPI_Comm parent) {
+inline void check_mpi(int result) {
+  if (result == MPI_SUCCESS) return;
+  char text[MPI_MAX_ERROR_STRING] = {};
+  int length = 0;
+  MPI_Error_string(result, text, &length);
+  throw SetupError(join("MPI failed: ", text));
+}
+
+/// A duplicate of a communicator, which returns its errors.
+struct OwnComm {
+  explicit OwnComm(MPI_Comm parent) {
     if (!mpi_is_running()) throw InvalidArgument("MPI has not been started, or has been finalised");
     if (parent == MPI_COMM_NULL) throw InvalidArgument("the MPI communicator is MPI_COMM_NULL");
-    check(MPI_Comm_dup(parent, &comm_));
-    check(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN));
-    check(MPI_Comm_rank(comm_, &rank_));
-    check(MPI_Comm_size(comm_, &size_));
+    check_mpi(MPI_Comm_dup(parent, &handle));
+    check_mpi(MPI_Comm_set_errhandler(handle, MPI_ERRORS_RETURN));
+    check_mpi(MPI_Comm_rank(handle, &rank));
+    check_mpi(MPI_Comm_size(handle, &size));
   }
+  OwnComm(const OwnComm&) = delete;
+  OwnComm& operator=(const OwnComm&) = delete;
+  ~OwnComm() {
+    if (handle != MPI_COMM_NULL && mpi_is_running()) MPI_Comm_free(&handle);
+  }
+
+  void leak() { handle = MPI_COMM_NULL; }
+
+  /// The sender and the text of a message that has arrived, if any.
+  [[nodiscard]] std::optional<std::pair<int, std::string>> receive_any(int tag) const {
+    int found = 0;
+    int length = 0;
+    MPI_Status status;
+    check_mpi(MPI_Iprobe(MPI_ANY_SOURCE, tag, handle, &found, &status));
+    if (found == 0) return std::nullopt;
+    check_mpi(MPI_Get_count(&status, MPI_BYTE, &length));
+    std::string text(length, '\0');
+    check_mpi(MPI_Recv(text.data(), length, MPI_BYTE, status.MPI_SOURCE, tag, handle, MPI_STATUS_IGNORE));
+    return std::pair(status.MPI_SOURCE, text);
+  }
+
+  MPI_Comm handle = MPI_COMM_NULL;
+  int rank = 0;
+  int size = 0;
+};
+
+class MpiBootstrap final : public Bootstrap {
+ public:
+  explicit MpiBootstrap(MPI_Comm parent) : comm_(parent) {}
 
   MpiBootstrap(const MpiBootstrap&) = delete;
   MpiBootstrap& operator=(const MpiBootstrap&) = delete;
@@ -43,36 +80,38 @@ class MpiBootstrap final : public Bootstrap {
       MPI_Request_free(&sending.request);
       static_cast<void>(sending.text.release());
     }
-    MPI_Comm_free(&comm_);
   }
 
-  [[nodiscard]] int rank() const override { return rank_; }
-  [[nodiscard]] int size() const override { return size_; }
+  [[nodiscard]] int rank() const override { return comm_.rank; }
+  [[nodiscard]] int size() const override { return comm_.size; }
 
   void publish(const std::string& topic, const std::string& message) override {
     const std::lock_guard lock(mutex_);
     if (!mpi_is_running())
       throw SetupError("a communicator's first call on a type of device must precede MPI_Finalize");
-    for (int peer = 0; peer < size_; ++peer) {
-      if (peer == rank_) continue;
+    for (int peer = 0; peer < comm_.size; ++peer) {
+      if (peer == comm_.rank) continue;
       Sending& sending =
           sendings_.emplace_back(Sending{peer, std::make_unique<std::string>(join(topic, '\n', message))});
-      check(MPI_Isend(sending.text->data(), static_cast<int>(sending.text->size()), MPI_BYTE, peer, 0, comm_,
-                      &sending.request));
+      check_mpi(MPI_Isend(sending.text->data(), static_cast<int>(sending.text->size()), MPI_BYTE, peer, 0, comm_.handle,
+                          &sending.request));
     }
   }
 
   void collect(const std::string& topic, Messages& messages) override {
     const std::lock_guard lock(mutex_);
-    while (receive_one()) {
+    while (const auto message = comm_.receive_any(0)) {
+      const auto& [sender, text] = *message;
+      const std::size_t end = text.find('\n');
+      arrived_[{text.substr(0, end), sender}] = text.substr(end + 1);
     }
     sendings_.remove_if([](Sending& sending) {
       int done = 0;
-      check(MPI_Test(&sending.request, &done, MPI_STATUS_IGNORE));
+      check_mpi(MPI_Test(&sending.request, &done, MPI_STATUS_IGNORE));
       return done != 0;
     });
     // This rank may not enter MPI again soon, so a round lasts until its own messages have left too.
-    for (int peer = 0; peer < size_; ++peer) {
+    for (int peer = 0; peer < comm_.size; ++peer) {
       const bool sending = std::ranges::any_of(sendings_, [&](const Sending& own) { return own.peer == peer; });
       const auto found = arrived_.find({topic, peer});
       if (sending || found == arrived_.end()) continue;
@@ -88,31 +127,7 @@ class MpiBootstrap final : public Bootstrap {
     MPI_Request request = MPI_REQUEST_NULL;
   };
 
-  static void check(int result) {
-    if (result == MPI_SUCCESS) return;
-    char text[MPI_MAX_ERROR_STRING] = {};
-    int length = 0;
-    MPI_Error_string(result, text, &length);
-    throw SetupError(join("MPI failed: ", text));
-  }
-
-  bool receive_one() {
-    int found = 0;
-    int length = 0;
-    MPI_Status status;
-    check(MPI_Iprobe(MPI_ANY_SOURCE, 0, comm_, &found, &status));
-    if (found == 0) return false;
-    check(MPI_Get_count(&status, MPI_BYTE, &length));
-    std::string text(length, '\0');
-    check(MPI_Recv(text.data(), length, MPI_BYTE, status.MPI_SOURCE, 0, comm_, MPI_STATUS_IGNORE));
-    const std::size_t end = text.find('\n');
-    arrived_[{text.substr(0, end), status.MPI_SOURCE}] = text.substr(end + 1);
-    return true;
-  }
-
-  MPI_Comm comm_ = MPI_COMM_NULL;
-  int rank_ = 0;
-  int size_ = 0;
+  OwnComm comm_;
   std::mutex mutex_;
   std::list<Sending> sendings_;
   std::map<std::pair<std::string, int>, std::string> arrived_;

@@ -25,7 +25,7 @@ class HostExecutor final : public Executor {
       const char* sample;  // for peers to try reading
     };
     std::optional<SharedMemory> own;
-    const auto hellos = roster.agree("CPU workspace", timeout, [&] {
+    const auto hellos = roster.meeting().agree("CPU workspace", timeout, [&] {
       const std::uint32_t wanted = roster.config().cpu_threads;
       const std::uint32_t lanes = wanted != 0 ? std::min(wanted, kMostHostLanes) : spare_lanes(cores, ranks_on_machine);
       return Hello{own.emplace(host_setting(roster.size(), lanes).layout.bytes()).handle(), lanes, kVersion};
@@ -33,7 +33,7 @@ class HostExecutor final : public Executor {
     std::uint32_t lanes = kMostHostLanes;
     for (const Hello& hello : hellos) lanes = std::min(lanes, hello.lanes);
     setting_ = host_setting(roster.size(), lanes);
-    const auto can_read = roster.agree("CPU mapping", timeout, [&] {
+    const auto can_read = roster.meeting().agree("CPU mapping", timeout, [&] {
       bool reads = roster.config().zero_copy_mb != 0 && roster.size() > 1 && roster.size() <= kMaxDeviceRanks;
       for (int rank = 0; rank < roster.size(); ++rank) {
         mappings_.push_back(roster.map(rank, hellos[rank].workspace, setting_.layout.bytes()));
@@ -50,6 +50,7 @@ class HostExecutor final : public Executor {
   void run([[maybe_unused]] const Call& call, CudaStream /*stream*/, [[maybe_unused]] Timeout timeout) override {
 #ifndef __CUDA_ARCH__  // nvcc's device passes must not instantiate the protocol for a CPU lane
     const Task task = make_task(call, setting_, timeout);
+    tally_.count(task.plan);
     const Seat seat{rank_, call.buffers, &mailbox_, nullptr, {Offer::as_it_is(), Offer::as_it_is()}};
     const bool reads =
         all_can_read_ && call.algorithm == Algorithm::kAuto && suits_single_copy(call, processes_.size());
@@ -74,10 +75,10 @@ class HostExecutor final : public Executor {
   void follow(CudaStream /*stream*/) override {}
   void synchronize() override {}
   bool keep_mapped(const std::byte* /*buffer*/) override { return false; }
-  Usage usage() override { return {setting_.layout.lanes, setting_.layout.bytes(), direct_calls_}; }
+  Usage usage() override { return tally_.usage(setting_.layout, direct_calls_); }
   void check() override { raise_if_failed(mailbox_, rank_); }
 
-  Alarms& alarms() override { return mailbox_.alarms; }
+  Mailbox& mailbox() override { return mailbox_; }
 
   void abort() override {
     alarms().request_abort();
@@ -97,6 +98,7 @@ class HostExecutor final : public Executor {
   std::atomic<bool> has_failed_ = false;
   std::atomic<int> unreadable_rank_ = kNobody;
   std::atomic<std::uint64_t> direct_calls_ = 0;
+  Tally tally_;
   Crew crew_;
 };
 

@@ -28,6 +28,24 @@ struct Transfer {
   int* source = nullptr;     // is told whom a receive from kAnyPeer has matched
 };
 
+inline std::string describe(const Transfer& transfer) {
+  return join(transfer.bytes, " bytes with tag ", transfer.envelope.tag,
+              transfer.envelope.context == Envelope::kMessage ? "" : " for a collective");
+}
+
+inline std::string name_peer(const Transfer& transfer) {
+  return transfer.peer == kAnyPeer ? "any rank" : join("rank ", transfer.peer);
+}
+
+inline TimeoutError timed_out(int rank, const Transfer& transfer, Timeout timeout) {
+  return TimeoutError(join("rank ", rank, " timed out waiting for ", name_peer(transfer), " to ",
+                           transfer.sends ? "receive " : "send ", describe(transfer), quote_timeout(timeout)));
+}
+
+inline MismatchError wrong_length(int rank, const Transfer& transfer, int peer, const std::string& sent) {
+  return MismatchError(join("rank ", rank, " expects ", describe(transfer), ", but rank ", peer, " sent ", sent));
+}
+
 class Messenger {
  public:
   using Done = std::function<void(std::exception_ptr)>;
@@ -89,7 +107,8 @@ class Messenger {
     std::unique_lock lock(mutex_);
     bool moved = false;
     try {
-      if (aborted_ && !failure_) throw AbortError(join("rank ", rank_, " aborted or destroyed the group"));
+      if (aborted_ && !failure_)
+        throw AbortError(join("rank ", roster_.board().name(), " aborted or destroyed the group"));
       if (!failure_) moved = advance();
     } catch (...) {
       // Closing is no failure of the group's.
@@ -180,12 +199,8 @@ class Messenger {
       while (has_frame(pending) && (full_ & rank_bit(peer)) == 0) {
         write_frame(pending) ? static_cast<void>(moved = true) : static_cast<void>(full_ |= rank_bit(peer));
       }
-      if (pending.state != State::kDone && now >= pending.batch->deadline) {
-        throw TimeoutError(join("rank ", rank_, " timed out waiting for ",
-                                peer == kAnyPeer ? "any rank" : join("rank ", peer), " to ",
-                                pending.transfer.sends ? "receive " : "send ", describe(pending.transfer),
-                                quote_timeout(pending.batch->timeout)));
-      }
+      if (pending.state != State::kDone && now >= pending.batch->deadline)
+        throw timed_out(rank_, pending.transfer, pending.batch->timeout);
     }
     return moved;
   }
@@ -204,11 +219,6 @@ class Messenger {
     if (waited >= Timeout(kShortPatienceNs) && roster_.is_impatient()) {
       throw AbortError(join("rank ", rank_, " aborted the group"));
     }
-  }
-
-  static std::string describe(const Transfer& transfer) {
-    return join(transfer.bytes, " bytes with tag ", transfer.envelope.tag,
-                transfer.envelope.context == Envelope::kMessage ? "" : " for a collective");
   }
 
   static bool has_frame(const Pending& pending) {
@@ -256,10 +266,7 @@ class Messenger {
              (transfer.peer == peer || transfer.peer == kAnyPeer) && transfer.envelope == frame.envelope;
     });
     if (pending == pending_.end()) return false;
-    if (frame.bytes != pending->transfer.bytes) {
-      throw MismatchError(
-          join("rank ", rank_, " expects ", describe(pending->transfer), ", but rank ", peer, " sent ", frame.bytes));
-    }
+    if (frame.bytes != pending->transfer.bytes) throw wrong_length(rank_, pending->transfer, peer, join(frame.bytes));
     pending->transfer.peer = peer;
     if (pending->transfer.source != nullptr) *pending->transfer.source = peer;
     pending->offer = frame.offer;

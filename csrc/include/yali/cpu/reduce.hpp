@@ -44,8 +44,9 @@ class ExactFloats {
 class Reducer {
  public:
   /// `factors` holds one multiplier per rank, and is read only under Op::kPremulSum.
-  Reducer(DataType type, Op op, int ranks, const double* factors, Isa isa = best_isa())
-      : ranks_(ranks), factors_(factors) {
+  /// An average divides by `summands` if that is given, because the arrays are sums already.
+  Reducer(DataType type, Op op, int ranks, const double* factors, Isa isa = best_isa(), int summands = 0)
+      : ranks_(ranks), summands_(std::max(ranks, summands)), factors_(factors) {
     visit_reduction<std::uint8_t>(type, op, [&](auto reduction) { choose_passes(reduction, op, isa); });
 #ifdef __x86_64__
     if (type == DataType::kFloat32 && op == Op::kSum && isa != Isa::kPortable) {
@@ -83,7 +84,7 @@ class Reducer {
 
  private:
   static constexpr std::size_t kScratchBytes = 4096;
-  static constexpr int kLevels = std::bit_width(unsigned{kMaxHostRanks});
+  static constexpr int kLevels = std::bit_width(unsigned{kMaxRanks});
 
   struct alignas(kLine) Level {
     std::byte bytes[kScratchBytes];
@@ -115,14 +116,14 @@ class Reducer {
     }
     if constexpr (std::is_floating_point_v<Sum> || Reduction::kOp == Op::kAvg) {
       if (op == Op::kAvg) average_ = divide<Sum>;
-      average_operand_ = ranks_;
+      average_operand_ = summands_;
     }
     if constexpr (std::is_floating_point_v<Sum>) {
       if (op == Op::kPremulSum) scale_ = pass_for<Scale<Sum>>(isa);
-      if (op == Op::kAvg && std::has_single_bit(static_cast<unsigned>(ranks_))) {
+      if (op == Op::kAvg && std::has_single_bit(static_cast<unsigned>(summands_))) {
         average_ = pass_for<Scale<Sum>>(isa);  // the reciprocal is exact
         average_operand_ =
-            bits_as<double>(std::uint64_t{1023U - std::countr_zero(static_cast<unsigned>(ranks_))} << 52);
+            bits_as<double>(std::uint64_t{1023U - std::countr_zero(static_cast<unsigned>(summands_))} << 52);
       }
     }
   }
@@ -149,6 +150,7 @@ class Reducer {
   }
 
   int ranks_;
+  int summands_;
   const double* factors_;
   std::size_t element_bytes_ = 0;
   std::size_t block_bytes_ = 0;

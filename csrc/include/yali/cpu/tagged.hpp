@@ -12,13 +12,14 @@ namespace yali::detail {
 /// What `sender` has for `receiver` in a collective without parts.
 inline Range whole_or_nothing(const Call& call, int sender, int receiver) {
   const Fingerprint& facts = call.fingerprint;
-  const bool nothing = (facts.collective == Collective::kReduce && receiver != facts.root) ||
-                       (facts.collective == Collective::kBroadcast && sender != facts.root);
+  const bool nothing = (facts.collective == Collective::kReduce && receiver != call.root) ||
+                       (facts.collective == Collective::kBroadcast && sender != call.root);
   return {0, nothing ? 0 : call.bytes()};
 }
 
-inline void post_tagged(Messenger& messenger, const Call& call, int rank, int ranks, int tag, Timeout timeout,
-                        Messenger::Done done) {
+/// post(transfers, done) is like Messenger's.
+template <class Post>
+void post_tagged(const Call& call, int rank, int ranks, int tag, Messenger::Done done, Post post) {
   const Fingerprint facts = call.fingerprint;
   const bool reducing = reduces(facts.collective);
   const auto sent_to = [&](int peer) {
@@ -51,15 +52,14 @@ inline void post_tagged(Messenger& messenger, const Call& call, int rank, int ra
     transfers.push_back({true, peer, envelope, factor_of(rank), sizeof(double)});
     transfers.push_back({false, peer, envelope, factor_of(peer), sizeof(double)});
   }
-  messenger.post(
-      transfers, timeout, [=, recv = call.buffers.recv, done = std::move(done)](const std::exception_ptr& error) {
-        if (!error && result_bytes != 0) {
-          std::vector<const std::byte*> sources(ranks);
-          for (int peer = 0; peer < ranks; ++peer) sources[peer] = arrivals->data.data() + peer * result_bytes;
-          cpu::Reducer(facts.type, facts.op, ranks, arrivals->factors.data())(sources.data(), result_bytes, recv);
-        }
-        done(error);
-      });
+  post(transfers, [=, recv = call.buffers.recv, done = std::move(done)](const std::exception_ptr& error) {
+    if (!error && result_bytes != 0) {
+      std::vector<const std::byte*> sources(ranks);
+      for (int peer = 0; peer < ranks; ++peer) sources[peer] = arrivals->data.data() + peer * result_bytes;
+      cpu::Reducer(facts.type, facts.op, ranks, arrivals->factors.data())(sources.data(), result_bytes, recv);
+    }
+    done(error);
+  });
 }
 
 }  // namespace yali::detail

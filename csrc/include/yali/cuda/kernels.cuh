@@ -147,6 +147,16 @@ __global__ void mark_kernel(const __grid_constant__ Workspaces workspaces, std::
   Memory::release(*reinterpret_cast<std::uint64_t*>(workspaces.at[threadIdx.x] + offset), value);
 }
 
+/// Thread r fetches the proofs that rank r has written: into this rank's workspace, and into its own.
+template <class = void>
+__global__ void proof_kernel(const __grid_constant__ Workspaces workspaces, int rank, ProofWords* found) {
+  const auto proof_in = [&](int owner) {
+    return Memory::acquire(reinterpret_cast<const Header*>(workspaces.at[owner])->proof[threadIdx.x]);
+  };
+  found->written[threadIdx.x] = proof_in(rank);
+  found->read[threadIdx.x] = proof_in(static_cast<int>(threadIdx.x));
+}
+
 template <class = void>
 __global__ void pack_kernel(const __grid_constant__ Grid grid, std::size_t width, std::byte* flat, bool to_flat) {
   for (std::size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < grid.count; i += gridDim.x * blockDim.x) {

@@ -3,6 +3,7 @@
 
 #include <limits>
 
+#include "yali/cuda/depot_kernels.cuh"
 #include "yali/cuda/kernel_choice.cuh"
 #include "yali/cuda/message_kernel.cuh"
 #include "yali/cuda/runtime.hpp"
@@ -22,7 +23,12 @@ inline LoadedKernels load_kernels() {
   };
   load(gate_kernel<>);
   load(mark_kernel<>);
+  load(proof_kernel<>);
   load(pack_kernel<>);
+  load(open_kernel<>);
+  load(compare_kernel<>);
+  load(combine_kernel<>);
+  load(seal_kernel<>);
   load(message_kernel<>);
   int fewest = std::numeric_limits<int>::max();
   for (const Kernel kernel : collective_kernels()) {

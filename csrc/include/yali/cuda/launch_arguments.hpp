@@ -18,6 +18,12 @@ struct Launch {
   Range parts[2 * kMaxDeviceRanks];
 };
 
+/// What a rank has found when it tests a path.
+struct ProofWords {
+  std::uint64_t written[kMaxDeviceRanks];  // by each rank, into this one's workspace
+  std::uint64_t read[kMaxDeviceRanks];     // from each rank's workspace
+};
+
 struct LoadedKernels {
   std::uint32_t blocks_per_multiprocessor;  // of the largest kernel
   bool await_previous;                      // they were compiled for an architecture that can start early

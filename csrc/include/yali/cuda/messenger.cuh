@@ -4,9 +4,10 @@
 #include <future>
 #include <map>
 
-#include "yali/cuda/connection.cuh"
 #include "yali/cuda/graph_leases.hpp"
+#include "yali/cuda/holdings.hpp"
 #include "yali/cuda/order.hpp"
+#include "yali/cuda/pairing.cuh"
 #include "yali/gpu_runtime.hpp"
 
 namespace yali::detail::cuda {
@@ -15,22 +16,20 @@ class DeviceMessenger final : public GpuMessenger {
  public:
   DeviceMessenger(Messenger& host, Roster& roster, int device, int ranks_on_machine)
       : host_(host),
+        roster_(roster),
         rank_(roster.rank()),
-        config_(roster.config()),
         lanes_(message_lanes(roster.size())),
-        device_(device) {
+        device_(device),
+        held_(std::make_shared<Holdings<MessageMailbox, Memories>>(device)) {
     const OnDevice on_device(device);
     const BesideCapture beside_capture;
-    memory_->device = device;
-    stream_ = make_stream();
     loaded_ = load_kernels();
     facts_ = describe_gpu(device, loaded_, ranks_on_machine);
-    memory_->mailbox = allocate_mapped<MessageMailbox>();
-    memory_->failed = allocate_zeroed(sizeof(std::uint64_t), stream_.get());
-    memory_->witness.emplace(memory_->mailbox->alarms);
-    if (config_.zero_copy_mb == 0) return;
-    memory_->zero_copy.emplace(roster, ZeroCopy::kMessages, device, budget_of({facts_}, config_).tenants,
-                               memory_->mailbox->alarms);
+    held_->open_mailbox();
+    held_->memory.failed = allocate_zeroed(sizeof(std::uint64_t), make_stream().get());
+    if (roster.config().zero_copy_mb == 0 || roster.config().transport == Transport::kHost) return;
+    held_->zero_copy.emplace(roster, ZeroCopy::kMessages, device, budget_of({facts_}, roster.config()).tenants,
+                             held_->mailbox->alarms);
   }
 
   DeviceMessenger(const DeviceMessenger&) = delete;
@@ -40,11 +39,6 @@ class DeviceMessenger final : public GpuMessenger {
     try {
       synchronize();
     } catch (const Error&) {  // the context is gone, and its kernels with it
-    }
-    // A short send can end before its receiver has opened this rank's handle.
-    for (const std::future<void>& mapped : mapped_by_peers_) {
-      host_.help_until([&] { return mapped.wait_for(Timeout::zero()) == std::future_status::ready; });
-      mapped.wait();
     }
   }
 
@@ -56,10 +50,11 @@ class DeviceMessenger final : public GpuMessenger {
     std::set<int> strangers;
     for (const Transfer& transfer : transfers) {
       batch[{transfer.peer, transfer.sends}].push_back(&transfer);
-      channels_.try_emplace({transfer.peer, transfer.sends}, device_);
-      if (!memory_->pairs.contains(transfer.peer)) strangers.insert(transfer.peer);
+      const auto known = held_->memory.pairs.find(transfer.peer);
+      if (known == held_->memory.pairs.end() || !known->second.has_path()) strangers.insert(transfer.peer);
     }
-    connect(strangers, timeout);
+    if (!strangers.empty()) connect(strangers, timeout);
+    for (const auto& [key, list] : batch) channels_.try_emplace(key, device_);
     ++batches_;
     const auto launching = Lulls::get().launching();
     if (transfers.size() > kMessagesPerLaunch) return launch_side_by_side(batch, gpu.stream, timeout);
@@ -71,12 +66,17 @@ class DeviceMessenger final : public GpuMessenger {
   }
 
   void add_to(Usage& usage) override {
-    usage.workspace_bytes += memory_->pairs.size() * pair_bytes();
-    if (memory_->zero_copy) memory_->zero_copy->add_to(usage);
+    for (const auto& [peer, pair] : held_->memory.pairs) {
+      usage.workspace_bytes += pair.path.bytes();
+      if (!usage.path.empty() || !pair.has_path()) continue;
+      usage.path = name(pair.path.transport());
+      usage.why = pair.path.why();
+    }
+    if (held_->zero_copy) held_->zero_copy->add_to(usage);
   }
 
   void check() override {
-    MessageMailbox& mailbox = *memory_->mailbox;
+    MessageMailbox& mailbox = *held_->mailbox;
     if (std::atomic_ref(mailbox.filled).load(std::memory_order_acquire) == 0) return;
     const auto describe = [](const Label& label) {
       return join(label.bytes, " bytes with tag ", static_cast<int>(label.tag));
@@ -100,15 +100,9 @@ class DeviceMessenger final : public GpuMessenger {
                             mailbox.sends ? "receive " : "send ", describe(mailbox.expected)));
   }
 
-  Alarms& alarms() override { return memory_->mailbox->alarms; }
+  Alarms& alarms() override { return held_->mailbox->alarms; }
 
  private:
-  struct Pair {
-    DeviceMemory own;
-    PeerMapping peers;
-    std::uint32_t resident_blocks = 0;  // how many this rank's messages may hold at once
-  };
-
   /// A peer, and whether the messages go to it.
   using ChannelKey = std::pair<int, bool>;
   using Transfers = std::vector<const Transfer*>;
@@ -120,30 +114,9 @@ class DeviceMessenger final : public GpuMessenger {
     PrivateStream overflow;  // for batches that take several launches
   };
 
-  /// All that a captured batch refers to.
-  struct Resources {
-    int device = 0;
-    MappedHost<MessageMailbox> mailbox;
+  struct Memories {
     DeviceMemory failed;
     std::map<int, Pair> pairs;
-    std::optional<Lulls::Witness> witness;
-    std::optional<ZeroCopy> zero_copy;
-
-    ~Resources() {
-      witness.reset();
-      if (zero_copy) zero_copy->cache().stop();
-      Lulls::get().release_on(device, [&] {
-        zero_copy.reset();
-        pairs.clear();
-        failed.reset();
-        mailbox.reset();
-      });
-    }
-  };
-
-  struct Hello {
-    GpuFacts gpu;
-    cudaIpcMemHandle_t handle;
   };
 
   [[nodiscard]] std::size_t pair_bytes() const { return sizeof(Header) + lanes_ * sizeof(MessageLane); }
@@ -154,20 +127,21 @@ class DeviceMessenger final : public GpuMessenger {
                      .offer = {},
                      .chunk_bytes = message_chunk(transfer.bytes, lanes_),
                      .is_floating = transfer.is_floating,
-                     .may_run_direct = memory_->zero_copy && transfer.bytes > ring_bytes(lanes_)};
+                     .may_run_direct = transfer.bytes > ring_bytes(lanes_) && held_->zero_copy &&
+                                       held_->memory.pairs.at(transfer.peer).path.transport() == Transport::kIpc};
     if (!item.may_run_direct || transfer.sends) return item;
     const Use use{batches_, 1U << transfer.peer, is_capturing(stream)};
     item.offer = transfer.peer == rank_ ? Offer::as_it_is()
-                                        : memory_->zero_copy->cache().offer(transfer.data, transfer.bytes, use);
+                                        : held_->zero_copy->cache().offer(transfer.data, transfer.bytes, use);
     return item;
   }
 
   void launch(const std::map<ChannelKey, Transfers>& messages, cudaStream_t stream, Timeout timeout) {
     Batch batch{};
     batch.lanes = lanes_;
-    batch.failed = reinterpret_cast<std::uint64_t*>(memory_->failed.get());
-    batch.mailbox = memory_->mailbox.get();
-    batch.segments = memory_->zero_copy ? memory_->zero_copy->table() : nullptr;
+    batch.failed = reinterpret_cast<std::uint64_t*>(held_->memory.failed.get());
+    batch.mailbox = held_->mailbox.get();
+    batch.segments = held_->zero_copy ? held_->zero_copy->table() : nullptr;
     batch.timeout_ns = timeout.count();
     std::vector<CallOrder*> orders;
     std::uint8_t items = 0;
@@ -180,14 +154,14 @@ class DeviceMessenger final : public GpuMessenger {
         const Batch::Item& item = batch.items[items++] = make_item(*transfer, stream);
         most_chunks = std::max(most_chunks, divide_up(transfer->bytes, item.chunk_bytes));
       }
-      const Pair& pair = memory_->pairs.at(peer);
+      const Pair& pair = held_->memory.pairs.at(peer);
       // Every channel that has been used may be waiting for its peer at the same time.
       const std::size_t share =
           std::clamp<std::size_t>(pair.resident_blocks / channels_.size(), 1, lanes_ / kMoverWarps);
       const auto blocks = static_cast<std::uint8_t>(std::bit_floor(std::min(share, 2 * most_chunks - 1)));
       const auto lanes_in = [](std::byte* memory) { return reinterpret_cast<MessageLane*>(memory + sizeof(Header)); };
-      batch.channels[orders.size()] = {.own = lanes_in(pair.own.get()),
-                                       .peers = lanes_in(peer == rank_ ? pair.own.get() : pair.peers.get()),
+      batch.channels[orders.size()] = {.own = lanes_in(pair.own),
+                                       .peers = lanes_in(pair.peers),
                                        .peer = peer,
                                        .blocks = blocks,
                                        .sends = sends,
@@ -204,7 +178,7 @@ class DeviceMessenger final : public GpuMessenger {
     if (orders.empty()) return launch_early(message_kernel<>, grid, kMovers, batch, loaded_, stream);
     orders.front()->enqueue(
         stream, [&](bool /*capturing*/) { launch_in_order(orders.subspan(1), grid, batch, stream); },
-        [&](cudaGraph_t graph) { GraphLeases::all().grant(graph, memory_); });
+        [&](cudaGraph_t graph) { GraphLeases::all().grant(graph, held_); });
   }
 
   /// Gives each channel a stream, so that its launches wait for no other channel's.
@@ -226,59 +200,33 @@ class DeviceMessenger final : public GpuMessenger {
     for (const auto& [key, list] : messages) make_wait(stream, channels_.at(key).overflow.get());
   }
 
-  /// Swaps `bytes` bytes with the peer. `keep` lives until that has ended.
-  std::future<void> swap(int peer, const char* purpose, void* mine, void* theirs, std::size_t bytes, Timeout timeout,
-                         const std::shared_ptr<void>& keep) {
-    const auto promise = std::make_shared<std::promise<void>>();
-    std::future<void> future = promise->get_future();
-    const Envelope envelope = Envelope::internal(purpose, 0);
-    const Transfer both[] = {{true, peer, envelope, bytes_at(mine), bytes},
-                             {false, peer, envelope, bytes_at(theirs), bytes}};
-    host_.post(both, timeout, [promise, keep](const std::exception_ptr& error) {
-      error ? promise->set_exception(error) : promise->set_value();
-    });
-    return future;
-  }
-
   void connect(const std::set<int>& peers, Timeout timeout) {
-    if (peers.empty()) return;
-    const BesideCapture beside_capture;
-    // Every handle is offered before any is awaited, or a ring of first messages would deadlock.
-    std::map<int, std::pair<std::shared_ptr<std::array<Hello, 2>>, std::future<void>>> greetings;
+    // Side by side, or a ring of first messages would deadlock.
+    std::vector<std::future<void>> pairings;
     for (const int peer : peers) {
-      const DeviceMemory& own = memory_->pairs[peer].own = allocate_zeroed(pair_bytes(), stream_.get());
-      const auto hellos = std::make_shared<std::array<Hello, 2>>();
-      (*hellos)[0] = {facts_, export_memory(own)};
-      greetings[peer] = {hellos, swap(peer, "GPU pair", &(*hellos)[0], &(*hellos)[1], sizeof(Hello), timeout, hellos)};
+      const auto [entry, is_new] = held_->memory.pairs.try_emplace(peer);
+      if (!is_new) continue;
+      pairings.push_back(std::async(std::launch::async, [=, this, &pair = entry->second] {
+        Pairing(host_, roster_, peer, timeout).connect(pair, device_, facts_, pair_bytes());
+      }));
     }
-    for (auto& [peer, greeting] : greetings) {
-      greeting.second.get();
-      const Hello& theirs = (*greeting.first)[1];
-      Pair& pair = memory_->pairs[peer];
-      GpuBudget budget = budget_of({facts_, theirs.gpu}, config_);
-      // Two ranks on one GPU may be a sign that all are.
-      if (budget.shared && peer != rank_) budget.tenants = std::max(budget.tenants, facts_.ranks_on_machine);
-      pair.resident_blocks = budget.blocks_per_call();
-      if (peer == rank_) continue;
-      pair.peers = map_peer(theirs.handle, peer);
-      write_proofs({{pair.peers.get()}}, 1, 0, stream_.get());
-      read_proofs(pair.peers.get(), 1, stream_.get(), peer);
-      mapped_by_peers_.push_back(swap(peer, "GPU pair mapped", nullptr, nullptr, 0, timeout, nullptr));
-    }
+    for (std::future<void>& pairing : pairings) pairing.get();
+    std::vector<int> strangers;
+    std::ranges::copy_if(peers, std::back_inserter(strangers),
+                         [&](int peer) { return !held_->memory.pairs.at(peer).has_path(); });
+    if (!strangers.empty()) throw NoPath(held_->memory.pairs.at(strangers[0]).path.why(), strangers);
   }
 
   Messenger& host_;
+  Roster& roster_;
   int rank_;
-  Config config_;
   std::uint32_t lanes_;
   int device_;
   LoadedKernels loaded_{};
   GpuFacts facts_{};
-  PrivateStream stream_;
-  std::shared_ptr<Resources> memory_ = std::make_shared<Resources>();
+  std::shared_ptr<Holdings<MessageMailbox, Memories>> held_;
   std::map<ChannelKey, Channel> channels_;
   std::uint64_t batches_ = 0;
-  std::vector<std::future<void>> mapped_by_peers_;
 };
 
 }  // namespace yali::detail::cuda

@@ -81,11 +81,9 @@ __device__ __forceinline__ auto fold(const std::uint64_t (&words)[kWidth], const
   return sums;
 }
 
-template <class Reduction, bool kMayScale, int kWidth>
-__device__ __forceinline__ std::uint64_t reduce_words(const std::uint64_t (&words)[kWidth],
-                                                      const ReduceArguments& arguments) {
-  using Sum = typename Reduction::Sum;
-  auto sums = fold<Reduction, kMayScale, 0, kWidth>(words, arguments);
+/// What follows the tree: an average's division, and the one rounding.
+template <class Reduction, int kWidth, class Sum, int kCount>
+__device__ __forceinline__ std::uint64_t conclude(Values<Sum, kCount> sums, const ReduceArguments& arguments) {
   if constexpr (std::is_floating_point_v<Sum> && Reduction::kOp == Op::kSum) {
     if (arguments.op == Op::kAvg && arguments.ranks == kWidth) {
       // The reciprocal of a power of two is exact.
@@ -100,6 +98,12 @@ __device__ __forceinline__ std::uint64_t reduce_words(const std::uint64_t (&word
     for (Sum& sum : sums.at) sum /= static_cast<Sum>(arguments.ranks);
   }
   return narrow<typename Reduction::Element>(sums);
+}
+
+template <class Reduction, bool kMayScale, int kWidth>
+__device__ __forceinline__ std::uint64_t reduce_words(const std::uint64_t (&words)[kWidth],
+                                                      const ReduceArguments& arguments) {
+  return conclude<Reduction, kWidth>(fold<Reduction, kMayScale, 0, kWidth>(words, arguments), arguments);
 }
 
 /// SUM and AVG of one float type: what training and inference spend their time in.

@@ -1,6 +1,7 @@
 // GpuRuntime, implemented with CUDA. Including this file makes it available to the whole program.
 #pragma once
 
+#include "yali/cuda/depot.cuh"
 #include "yali/cuda/executor.cuh"
 #include "yali/cuda/messenger.cuh"
 #include "yali/cuda/team.cuh"
@@ -46,6 +47,15 @@ class Services final : public GpuRuntime {
   std::unique_ptr<GpuMessenger> make_messenger(Messenger& host, Roster& roster, int device,
                                                int ranks_on_machine) override {
     return std::make_unique<DeviceMessenger>(host, roster, device, ranks_on_machine);
+  }
+
+  std::unique_ptr<GpuDepot> make_depot(int device, int islands, std::size_t scratch_bytes) override {
+    return std::make_unique<Depot>(device, islands, scratch_bytes);
+  }
+
+  std::size_t identify(int device) override {
+    const Uuid uuid = uuid_of(device);
+    return std::hash<std::string_view>()({uuid.data(), uuid.size()});
   }
 
   std::optional<int> device_of(const void* pointer) override {

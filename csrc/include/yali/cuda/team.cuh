@@ -3,7 +3,8 @@
 
 #include <map>
 
-#include "yali/cuda/connection.cuh"
+#include "yali/cuda/ipc_driver.hpp"
+#include "yali/cuda/path.cuh"
 #include "yali/gpu_runtime.hpp"
 
 namespace yali::detail::cuda {
@@ -27,15 +28,24 @@ class Team final : public LocalTeam {
       share.ranks.push_back(rank);
       facts.push_back(describe_gpu(device, share.loaded, 0));
     }
-    setting_ = device_setting(devices.size(), budget_of(facts, Config::from_environment()));
-    for (int rank = 0; rank < std::ssize(devices); ++rank) {
-      const OnDevice on_device(devices[rank]);
+    for (const int device : devices) {
+      const OnDevice on_device(device);
       mailboxes_.push_back(allocate_mapped<Mailbox>());
-      workspaces_.push_back(allocate_zeroed(setting_.layout.bytes(), shares_[devices[rank]].stream.get()));
-      launch_.workspaces.at[rank] = workspaces_.back().get();
     }
-    list_twice(launch_.workspaces.at, static_cast<int>(devices.size()));
-    prove_paths();
+    const Config config = Config::from_environment();
+    const GpuBudget budget = budget_of(facts, config);
+    if (config.transport != Transport::kHost) {
+      try {
+        enable_peer_access(config.transport == Transport::kIpc);
+        connect(devices, Transport::kIpc, device_setting(devices.size(), budget));
+        return;
+      } catch (const SetupError& obstacle) {
+        if (config.transport == Transport::kIpc) throw;
+        if (Process::self().is_new(Advice::kHostMemory))
+          log_line("warning: GPU calls go through host memory, at the speed of PCIe: " + reason(obstacle));
+      }
+    }
+    connect(devices, Transport::kHost, pcie_setting(devices.size(), budget));
   }
 
   void run(const Call& call, std::span<const Buffers> buffers, Timeout timeout) override {
@@ -83,32 +93,47 @@ class Team final : public LocalTeam {
     Event ready;
   };
 
-  void prove_paths() const {
+  void enable_peer_access(bool is_trusted) const {
     for (const auto& [device, share] : shares_) {
       const OnDevice on_device(device);
       for (const auto& [other, unused] : shares_) {
-        const cudaError_t result = other == device ? cudaSuccess : cudaDeviceEnablePeerAccess(other, 0);
-        if (result == cudaErrorPeerAccessAlreadyEnabled) {
-          cudaGetLastError();
-        } else {
-          cuda::check(result, join("give GPU ", device, " peer access to GPU ", other));
-        }
+        if (other == device) continue;
+        const std::string objection = is_trusted ? "" : objection_to_peer(device, uuid_of(other));
+        if (!objection.empty()) throw SetupError(join("as to GPUs ", device, " and ", other, ", ", objection));
+        const cudaError_t result = cudaDeviceEnablePeerAccess(other, 0);
+        cudaGetLastError();
+        if (result != cudaSuccess && result != cudaErrorPeerAccessAlreadyEnabled)
+          throw SetupError(
+              join("GPU ", device, " gets no peer access to GPU ", other, ": ", cudaGetErrorString(result)));
       }
-      for (const int rank : share.ranks)
-        write_proofs(launch_.workspaces, setting_.layout.ranks, rank, share.stream.get());
     }
-    for (const auto& [device, share] : shares_) {
-      const OnDevice on_device(device);
-      for (const int rank : share.ranks)
-        read_proofs(workspaces_[rank].get(), setting_.layout.ranks, share.stream.get());
-    }
+  }
+
+  void connect(std::span<const int> devices, Transport transport, const Setting& setting) {
+    setting_ = setting;
+    const auto each_rank = [&](auto step) {
+      for (int rank = 0; rank < std::ssize(devices); ++rank) {
+        const OnDevice on_device(devices[rank]);
+        step(rank, shares_[devices[rank]].stream.get());
+      }
+    };
+    std::vector<int> ranks;
+    Workspaces& all = launch_.workspaces;
+    each_rank([&](int rank, cudaStream_t /*stream*/) {
+      all.at[ranks.emplace_back(rank)] = workspaces_.emplace_back(transport, setting.layout.bytes()).open_own();
+    });
+    list_twice(all.at, static_cast<int>(ranks.size()));
+    Proof& proof = proofs_.emplace_back();
+    each_rank([&](int rank, cudaStream_t stream) { proof.write(all, ranks.size(), rank, stream); });
+    each_rank([&](int rank, cudaStream_t stream) { proof.read(all, ranks, rank, stream); });
   }
 
   std::map<int, Share> shares_;
   Setting setting_{};
   Launch launch_{};
   std::vector<MappedHost<Mailbox>> mailboxes_;
-  std::vector<DeviceMemory> workspaces_;
+  std::list<Workspace> workspaces_;
+  std::list<Proof> proofs_;
   std::atomic<bool> aborted_ = false;
 };
 

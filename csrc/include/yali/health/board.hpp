@@ -1,4 +1,4 @@
-// A page that all ranks of a group share: who is still there, what each called last, and the group's first failure.
+// A page that all ranks of an island share: who is still there, what each called last, and the first failure.
 //
 // A rank's watchdog thread holds a robust mutex on it. The kernel releases that as soon as the process dies,
 // however it dies, and before the slow business of freeing its memory.
@@ -7,10 +7,13 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <charconv>
 #include <exception>
 #include <optional>
+#include <vector>
 
 #include "yali/health/process.hpp"
+#include "yali/health/settled.hpp"
 #include "yali/memory/shared_memory.hpp"
 #include "yali/protocol/greeting.hpp"
 #include "yali/protocol/report.hpp"
@@ -21,12 +24,13 @@ class Board {
  public:
   static constexpr std::size_t bytes() { return sizeof(Page); }
 
-  /// `legend` ends every error.
-  Board(HostMapping mapping, int rank, int ranks, std::string legend)
+  /// `names` are the ranks' numbers in the group. `legend` ends every error.
+  Board(HostMapping mapping, int rank, std::vector<int> names, std::string legend)
       : mapping_(std::move(mapping)),
         page_(*reinterpret_cast<Page*>(mapping_.get())),
         rank_(rank),
-        ranks_(ranks),
+        ranks_(static_cast<int>(names.size())),
+        names_(std::move(names)),
         legend_(std::move(legend)) {}
 
   // These three are for one thread.
@@ -65,6 +69,34 @@ class Board {
   /// A bit for each rank that will never do more than it has done.
   [[nodiscard]] std::uint64_t gone() const { return gone_; }
 
+  /// This rank's number in the group.
+  [[nodiscard]] int name() const { return names_[rank_]; }
+
+  /// The bit of the group's rank `name`, or 0 if it is on another island.
+  [[nodiscard]] std::uint64_t bit_of(int name) const {
+    const auto found = std::ranges::find(names_, name);
+    return found == names_.end() ? 0 : rank_bit(static_cast<int>(found - names_.begin()));
+  }
+
+  /// Puts the group's numbers into each "rank 2" and "ranks 0, 1" of the text.
+  [[nodiscard]] std::string renumber(std::string text) const {
+    for (std::size_t at = 0; (at = text.find("rank", at)) != std::string::npos;) {
+      const bool is_list = text.compare(at, 6, "ranks ") == 0;
+      for (at = std::min(at + (is_list ? 6 : 5), text.size());; at += 2) {
+        unsigned rank = 0;
+        const auto [end, error] = std::from_chars(&text[at], text.data() + text.size(), rank);
+        if (error != std::errc() || rank >= names_.size()) break;
+        const std::string name = std::to_string(names_[rank]);
+        text.replace(at, end - &text[at], name);
+        at += name.size();
+        if (!is_list || text.compare(at, 2, ", ") != 0) break;
+      }
+    }
+    return text;
+  }
+
+  bool is_new(Advice advice) { return mark_new(page_.advice, advice); }
+
   /// The dead ranks whose last collective some other rank has not even started, so that it cannot have ended.
   /// A lane that waits for the late rank would not notice them.
   [[nodiscard]] std::uint64_t died_in_a_call() const {
@@ -92,19 +124,28 @@ class Board {
   /// Says why this process may soon be gone, for groups in which the error itself did not happen.
   void note_error(const std::string& message) { mine().error.write(message); }
 
-  /// The first error that any rank has settled, or null.
-  [[nodiscard]] std::exception_ptr failure() const {
-    const std::optional<std::string> message = page_.failure.read();
-    return message ? make_error(page_.kind, *message) : nullptr;
+  /// The first error that any rank has settled.
+  [[nodiscard]] std::optional<Settled> first_failure() const {
+    std::optional<std::string> message = page_.failure.read();
+    return message ? std::optional(Settled{page_.kind, std::move(*message)}) : std::nullopt;
   }
 
-  /// Returns the error to raise in place of `error`, and posts it if it is the group's first. One that merely
+  /// The same, or null.
+  [[nodiscard]] std::exception_ptr failure() const {
+    const std::optional<Settled> first = first_failure();
+    return first ? first->exception() : nullptr;
+  }
+
+  enum class Numbers { kOfIsland, kOfGroup };
+
+  /// Returns the error to raise in place of `error`, and posts it if it is the island's first. One that merely
   /// follows from another rank's failure gives way to that.
-  std::exception_ptr settle(const std::exception_ptr& error) {
-    const auto [kind, message] = explain(error);
-    if (Kind none = Kind::kNone; page_.kind.compare_exchange_strong(none, kind)) page_.failure.write(message);
-    Process::self().note_error(message);
-    return make_error(kind, message);
+  std::exception_ptr settle(const std::exception_ptr& error, Numbers numbers = Numbers::kOfIsland) {
+    const Settled settled = explain(error, numbers);
+    if (Kind none = Kind::kNone; page_.kind.compare_exchange_strong(none, settled.kind))
+      page_.failure.write(settled.message);
+    Process::self().note_error(settled.message);
+    return settled.exception();
   }
 
   /// "rank 2 was killed", with whatever else is known. It blames a rank of `needed`, unless another died just before.
@@ -120,15 +161,14 @@ class Board {
     }
     const Entry& entry = page_.ranks[first];
     const std::optional<std::string> error = entry.error.read();
-    return join("rank ", first,
+    return join("rank ", names_[first],
                 entry.state == State::kLeft ? " has destroyed the group or exited" : " was killed, crashed or exited",
                 error ? ". It had reported: " + *error : "");
   }
 
  private:
   enum class State : std::uint32_t { kAbsent, kPresent, kLeft, kDead };
-  enum class Kind : std::uint32_t { kNone, kSetup, kTimeout, kMismatch, kPeer, kAbort };
-  static constexpr const char* kLastCalls = ". The last collectives: ";
+  using Kind = Settled::Kind;
 
   /// Written once. Longer messages are cut.
   template <std::size_t kLength>
@@ -165,6 +205,7 @@ class Board {
 
   struct Page {
     std::atomic<Kind> kind;
+    std::atomic<std::uint32_t> advice;
     Text<4000> failure;
     Entry ranks[kMaxHostRanks];
   };
@@ -172,33 +213,20 @@ class Board {
   static std::int64_t now() { return Timeout(std::chrono::steady_clock::now().time_since_epoch()).count(); }
   Entry& mine() { return page_.ranks[rank_]; }
 
-  static std::exception_ptr make_error(Kind kind, const std::string& message) {
-    return kind == Kind::kSetup      ? std::make_exception_ptr(SetupError(message))
-           : kind == Kind::kTimeout  ? std::make_exception_ptr(TimeoutError(message))
-           : kind == Kind::kMismatch ? std::make_exception_ptr(MismatchError(message))
-           : kind == Kind::kPeer     ? std::make_exception_ptr(PeerError(message))
-                                     : std::make_exception_ptr(AbortError(message));
-  }
-
-  /// An error that has been through here comes out the same.
-  [[nodiscard]] std::pair<Kind, std::string> explain(const std::exception_ptr& error) const {
-    const auto own = [&](Kind kind, const std::string& message) {
-      return std::pair(kind, message.ends_with(legend_) ? message : message + legend_);
-    };
-    const auto unless_caused = [&](Kind kind, const std::string& message) {
-      const std::optional<std::string> cause = page_.failure.read();
-      return cause ? std::pair(page_.kind.load(), *cause) : own(kind, message);
+  [[nodiscard]] Settled explain(const std::exception_ptr& error, Numbers numbers) const {
+    const auto own = [&](Kind kind, const std::string& message, const std::string& more = "") {
+      return Settled{kind, (numbers == Numbers::kOfIsland ? renumber(message) : message) + more + legend_};
     };
     try {
       std::rethrow_exception(error);
+    } catch (const Settled& settled) {
+      return settled;
     } catch (const RanksGone& lost) {
-      return unless_caused(Kind::kPeer, lost.context + describe_first_to_go(lost.ranks));
+      return first_failure().value_or(own(Kind::kPeer, lost.context, describe_first_to_go(lost.ranks)));
     } catch (const AbortError& abort) {
-      return unless_caused(Kind::kAbort, reason(abort));
+      return first_failure().value_or(own(Kind::kAbort, reason(abort)));
     } catch (const TimeoutError& timeout) {
-      const std::string message = reason(timeout);
-      return own(Kind::kTimeout,
-                 message.find(kLastCalls) == std::string::npos ? message + describe_last_calls() : message);
+      return own(Kind::kTimeout, reason(timeout), describe_last_calls());
     } catch (const MismatchError& mismatch) {
       return own(Kind::kMismatch, reason(mismatch));
     } catch (const SetupError& setup) {
@@ -207,14 +235,14 @@ class Board {
       return own(Kind::kPeer, reason(peer));
     } catch (const std::exception& other) {
       const std::string message = reason(other);
-      return own(Kind::kAbort,
-                 join("rank ", rank_, " aborted the group after an error: ", message.substr(0, message.find('\n'))));
+      return own(Kind::kAbort, "",
+                 join("rank ", name(), " aborted the group after an error: ", message.substr(0, message.find('\n'))));
     }
   }
 
   [[nodiscard]] std::string describe_last_calls() const {
     constexpr Timeout kSilence = std::chrono::milliseconds(500);
-    std::string text = kLastCalls;
+    std::string text = ". The last collectives: ";
     for (int rank = 0; rank < ranks_; ++rank) {
       const Entry& entry = page_.ranks[rank];
       std::string calls;
@@ -226,7 +254,7 @@ class Board {
                       describe(call));
       }
       const bool is_silent = entry.state == State::kPresent && Timeout(now() - entry.heartbeat) > kSilence;
-      text += join(rank == 0 ? "" : "; ", "rank ", rank, is_silent ? " (stopped)" : "", ": ",
+      text += join(rank == 0 ? "" : "; ", "rank ", names_[rank], is_silent ? " (stopped)" : "", ": ",
                    calls.empty() ? "none" : calls);
     }
     return text;
@@ -236,6 +264,7 @@ class Board {
   Page& page_;  // zeroed by the kernel
   int rank_;
   int ranks_;
+  std::vector<int> names_;
   std::string legend_;
   std::atomic<std::uint64_t> gone_ = 0;
 };

@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <bitset>
+#include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
@@ -24,6 +25,18 @@ inline Cores allowed_cores() {
   for (std::size_t core = 0; core < cores.size(); ++core) cores[core] = CPU_ISSET(core, &set);
   return cores;
 }
+
+/// What a job is told once, because it is not on the fastest path.
+enum class Advice : std::uint8_t { kIslands, kGpuIslands, kHostMemory, kNoGpuPath, kStaged, kTimeSlices };
+
+/// Marks the advice in a set of bits, and says whether it was not there yet.
+inline bool mark_new(std::atomic<std::uint32_t>& given, Advice advice) {
+  const std::uint32_t bit = 1U << static_cast<int>(advice);
+  return (given.fetch_or(bit) & bit) == 0;
+}
+
+/// In one write, so that the lines of several ranks do not mix.
+inline void log_line(const std::string& text) { std::fputs(("yali: " + text + "\n").c_str(), stderr); }
 
 class Process {
  public:
@@ -43,6 +56,8 @@ class Process {
     const auto ask = interrupt_hook.load();
     return ask != nullptr && ask();
   }
+
+  bool is_new(Advice advice) { return mark_new(advice_, advice); }
 
   /// While it is above zero, a program that ends well exits with status 1.
   std::atomic<int> unraised_errors = 0;
@@ -78,6 +93,7 @@ class Process {
   }
 
   std::atomic<unsigned> generation_ = 0;
+  std::atomic<std::uint32_t> advice_ = 0;
   std::mutex mutex_;
   std::pair<std::size_t, std::string> latest_error_;
 };

@@ -9,14 +9,6 @@
 
 namespace yali::detail {
 
-inline bool is_abort(const std::exception_ptr& failure) {
-  try {
-    std::rethrow_exception(failure);
-  } catch (const std::exception& error) {
-    return dynamic_cast<const AbortError*>(&error) != nullptr;
-  }
-}
-
 /// One thread at a time.
 class Verdict {
  public:
@@ -43,7 +35,7 @@ class Verdict {
     try {
       std::rethrow_exception(error_);
     } catch (const std::exception& error) {
-      std::fprintf(stderr, "yali: rank %d: %s\n", rank, reason(error).c_str());
+      log_line(join("rank ", rank, ": ", reason(error)));
     }
   }
 

@@ -1,4 +1,4 @@
-// The thread that keeps a rank on its group's board, and passes on what it sees there.
+// The thread that keeps a rank on its island's board, and passes on what it sees there.
 #pragma once
 
 #include <condition_variable>
@@ -28,10 +28,11 @@ class Watchdog {
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog() { leave(); }
 
-  /// `body` then runs on this thread after each look at the board, until leave() has returned.
+  /// `body` then runs on this thread after each look at the board, and after those added before, until leave() has
+  /// returned.
   void each_round(std::function<void()> body) {
     const std::lock_guard lock(mutex_);
-    each_round_ = std::move(body);
+    each_round_.push_back(std::move(body));
   }
 
   /// Tells the peers that this rank will do no more.
@@ -56,7 +57,7 @@ class Watchdog {
       if (const auto [number, message] = process.latest_error(); number > earlier_errors_) board_.note_error(message);
       interrupted_ = process.is_interrupted();
       board_.look_around();
-      if (each_round_) each_round_();
+      for (const auto& body : each_round_) body();
     }
   }
 
@@ -66,7 +67,7 @@ class Watchdog {
   std::condition_variable changed_;
   bool leaving_ = false;
   std::atomic<bool> interrupted_ = false;
-  std::function<void()> each_round_;
+  std::vector<std::function<void()>> each_round_;
   std::thread thread_;
 };
 

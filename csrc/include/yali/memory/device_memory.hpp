@@ -30,8 +30,7 @@ inline cudaIpcMemHandle_t export_memory(const DeviceMemory& memory) {
 
 inline PeerMapping map_peer(const cudaIpcMemHandle_t& handle, int peer) {
   void* at = nullptr;
-  check(cudaIpcOpenMemHandle(&at, handle, cudaIpcMemLazyEnablePeerAccess),
-        join("share GPU memory with rank ", peer, " (it takes CUDA IPC, and peer access between the two GPUs)"));
+  check(cudaIpcOpenMemHandle(&at, handle, cudaIpcMemLazyEnablePeerAccess), join("open the GPU memory of rank ", peer));
   return PeerMapping(static_cast<std::byte*>(at));
 }
 

@@ -19,7 +19,7 @@ struct BFloat16 {
 template <class T>
 inline constexpr bool kIsNarrowFloat = std::is_same_v<T, Float16> || std::is_same_v<T, BFloat16>;
 
-/// Narrow floats are reduced in fp32. An integer average is summed in a type that 64 ranks cannot
+/// Narrow floats are reduced in fp32. An integer average is summed in a type that kMaxRanks ranks cannot
 /// overflow, except that 64-bit sums wrap as they do in PyTorch.
 template <class T, Op kOp>
 using Accumulator =

@@ -96,6 +96,7 @@ struct Call {
   std::size_t longest_part = 0;  // of any rank; in an alltoallv, of this one
   Algorithm algorithm = Algorithm::kAuto;
   Norm norm = {};
+  int root = 0;  // a fingerprint has room only for the ranks of an island
 
   /// The most bytes that one rank has for another.
   [[nodiscard]] std::size_t bytes() const {

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "yali/error.hpp"
+#include "yali/islands/islands.hpp"
 #include "yali/protocol/call.hpp"
 
 namespace yali::detail {
@@ -64,13 +65,11 @@ struct Mailbox {
   Report report;
 };
 
-/// "rank 2" or "ranks 1, 3".
+/// From a bit for each.
 inline std::string name_ranks(std::uint64_t ranks) {
-  std::string text = std::has_single_bit(ranks) ? "rank " : "ranks ";
-  for (; ranks != 0; ranks &= ranks - 1) {
-    text += join(std::countr_zero(ranks), std::has_single_bit(ranks) ? "" : ", ");
-  }
-  return text;
+  std::vector<int> list;
+  for (; ranks != 0; ranks &= ranks - 1) list.push_back(std::countr_zero(ranks));
+  return name_ranks(list);
 }
 
 /// Board::settle says what became of the ranks.
@@ -88,6 +87,11 @@ inline std::string quote_timeout(Timeout timeout) {
   return join(" (its timeout is ", std::chrono::duration<double>(timeout).count(), " s)");
 }
 
+inline MismatchError mismatch(int witness, const Fingerprint& own, int other, const Fingerprint& theirs) {
+  return MismatchError(join("rank ", other, " called ", describe(theirs), ", rank ", witness, " called ", describe(own),
+                            describe(theirs) == describe(own) ? " with other counts or another algorithm" : ""));
+}
+
 [[noreturn]] inline void raise(const Report& report, int rank) {
   const std::string call = describe(report.mine);
   const int witness = report.notice.witness;
@@ -101,12 +105,8 @@ inline std::string quote_timeout(Timeout timeout) {
       throw TimeoutError(join(failed, "rank ", witness, " timed out",
                               waiting.empty() ? " before this rank made the call" : ", and this rank was" + waiting));
     }
-    case Cause::kMismatch: {
-      const std::string seen = describe(report.mismatch[0]);
-      const std::string other = describe(report.mismatch[1]);
-      throw MismatchError(join("rank ", int{report.notice.other}, " called ", other, ", rank ", witness, " called ",
-                               seen, other == seen ? " with other counts or another algorithm" : ""));
-    }
+    case Cause::kMismatch:
+      throw mismatch(witness, report.mismatch[0], report.notice.other, report.mismatch[1]);
     case Cause::kCounts:
       throw MismatchError(join(failed, "rank ", int{report.notice.other}, " sends ", report.mismatch[1].count,
                                " bytes to rank ", witness, ", which expects ", report.mismatch[0].count));

@@ -52,12 +52,14 @@ constexpr Thresholds in_kib(auto... sizes) { return {std::size_t{kKiB} * sizes..
 
 /// For up to 2, 4 and 8 ranks.
 inline constexpr struct {
-  Thresholds shared_gpu;  // measured
-  Thresholds nvlink;      // derived from bytes and link crossings, and not measured
+  Thresholds shared_gpu;   // measured
+  Thresholds nvlink;       // derived from bytes and link crossings, and not measured
+  Thresholds host_memory;  // measured with ranks sharing a GPU
 } kGpuThresholds[] = {
-    {in_kib(512, 512, 512, 512, 1536, 0), in_kib(768, 768, 768, 768, kAny / kKiB, 4096)},
-    {in_kib(128, 256, 512, 128, 0, 0), in_kib(128, 192, 1024, 256, 0, 0)},
-    {in_kib(32, 64, 256, 64, 0, 0), in_kib(32, 32, 768, 128, 0, 0)},
+    {in_kib(512, 512, 512, 512, 1536, 0), in_kib(768, 768, 768, 768, kAny / kKiB, 4096),
+     in_kib(128, 128, 128, 128, 512, 0)},
+    {in_kib(128, 256, 512, 128, 0, 0), in_kib(128, 192, 1024, 256, 0, 0), in_kib(4, 4, 16, 4, 0, 0)},
+    {in_kib(32, 64, 256, 64, 0, 0), in_kib(32, 32, 768, 128, 0, 0), in_kib(1, 1, 4, 1, 0, 0)},
 };
 
 struct Tuning {
@@ -147,6 +149,20 @@ inline Setting device_setting(std::uint32_t ranks, const GpuBudget& gpu) {
            .stream_box = box},
           tuning,
           gpu.most_waiting_blocks()};
+}
+
+/// For workspaces in host memory. About 32 lanes with chunks of 64 KiB fill a GPU's link, and more only slow it.
+inline Setting pcie_setting(std::uint32_t ranks, const GpuBudget& gpu) {
+  const auto [on_gpu, tuned, most_waiting] = device_setting(ranks, gpu);
+  const std::uint32_t boxes = std::bit_ceil(std::max(ranks, 2U));
+  const std::uint32_t lanes = std::min(on_gpu.lanes, gpu.shared ? 32 / boxes : 32);
+  const std::uint32_t box = 64 * kKiB / boxes;
+  Tuning tuning = tuned;
+  tuning.thresholds = kGpuThresholds[std::countr_zero(boxes) - 1].host_memory;
+  tuning.thresholds.never_direct = kAny;
+  tuning.flash_lanes = lanes;
+  tuning.slices.fill({box, box});
+  return {{.ranks = ranks, .lanes = lanes, .flash_box = on_gpu.flash_box, .stream_box = box}, tuning, most_waiting};
 }
 
 }  // namespace yali::detail

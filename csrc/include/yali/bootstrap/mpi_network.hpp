@@ -1,0 +1,176 @@
+// The network over MPI. It works on its own duplicate of the communicator, and polls, so that any wait can be ended.
+#pragma once
+
+#include <deque>
+
+#include "yali/bootstrap/mpi_bootstrap.hpp"
+#include "yali/islands/network.hpp"
+
+namespace yali::detail {
+
+class MpiNetwork final : public Network {
+ public:
+  explicit MpiNetwork(MPI_Comm parent) : comm_(parent) {
+    int level = 0;
+    MPI_Query_thread(&level);
+    takes_threads_ = level == MPI_THREAD_MULTIPLE;
+    int* highest = nullptr;
+    int is_known = 0;
+    MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, static_cast<void*>(&highest), &is_known);
+    if (is_known != 0) highest_tag_ = *highest;
+  }
+
+  ~MpiNetwork() override {
+    // Messages may still be on their way, and must not reach a later communicator.
+    if (is_littered_) comm_.leak();
+  }
+
+  [[nodiscard]] std::string name() const override { return "mpi"; }
+  void connect(Timeout /*timeout*/) override {}
+  [[nodiscard]] bool takes_threads() const override { return takes_threads_; }
+
+  std::unique_ptr<Passage> start(const Transfer& transfer) override {
+    if (!mpi_is_running()) throw Error("a call across islands must precede MPI_Finalize");
+    caller_ = std::this_thread::get_id();
+    return std::make_unique<Pieces>(*this, transfer);
+  }
+
+  void announce(const std::string& failure) override {
+    const std::lock_guard lock(mutex_);
+    if (news_ || !may_use_mpi()) return;
+    news_ = failure;
+    is_littered_ = true;
+    // Never freed, because a rank that is not listening leaves the send open.
+    static std::mutex texts_mutex;
+    static auto& texts = *new std::deque<std::string>;
+    const std::lock_guard texts_lock(texts_mutex);
+    const std::string& text = texts.emplace_back(failure);
+    for (int peer = 0; peer < comm_.size; ++peer) {
+      MPI_Request request = MPI_REQUEST_NULL;
+      if (peer != comm_.rank && MPI_Isend(text.data(), static_cast<int>(text.size()), MPI_BYTE, peer, highest_tag_,
+                                          comm_.handle, &request) == MPI_SUCCESS)
+        MPI_Request_free(&request);
+    }
+  }
+
+  std::optional<std::string> listen() override {
+    const std::lock_guard lock(mutex_);
+    if (news_ || !may_use_mpi()) return news_;
+    if (const auto message = comm_.receive_any(highest_tag_)) {
+      news_ = message->second;
+      is_littered_ = true;
+    }
+    return news_;
+  }
+
+  Subset subset(const std::vector<int>& ranks) override {
+    MPI_Group all = MPI_GROUP_NULL;
+    MPI_Group chosen = MPI_GROUP_NULL;
+    MPI_Comm comm = MPI_COMM_NULL;
+    check_mpi(MPI_Comm_group(comm_.handle, &all));
+    check_mpi(MPI_Group_incl(all, static_cast<int>(ranks.size()), ranks.data(), &chosen));
+    check_mpi(MPI_Comm_create_group(comm_.handle, chosen, highest_tag_ - 1, &comm));
+    Subset subset{std::make_unique<MpiBootstrap>(comm), std::make_unique<MpiNetwork>(comm)};
+    MPI_Comm_free(&comm);
+    for (MPI_Group* group : {&all, &chosen}) MPI_Group_free(group);
+    return subset;
+  }
+
+ private:
+  /// MPI counts in ints. The last piece is always shorter than this, so a message of another length shows.
+  static constexpr std::size_t kPieceBytes = 1 << 30;
+
+  class Pieces final : public Passage {
+   public:
+    Pieces(MpiNetwork& network, const Transfer& transfer)
+        : network_(network), transfer_(transfer), requests_(transfer.bytes / kPieceBytes + 1, MPI_REQUEST_NULL) {
+      const int tag = network.tag_of(transfer.envelope);
+      const std::lock_guard in_one_run(network.starting_);
+      for (std::size_t piece = 0; piece < requests_.size(); ++piece) {
+        std::byte* data = transfer.data + piece * kPieceBytes;
+        MPI_Comm comm = network.comm_.handle;
+        check_mpi(transfer.sends
+                      ? MPI_Isend(data, length_of(piece), MPI_BYTE, transfer.peer, tag, comm, &requests_[piece])
+                      : MPI_Irecv(data, length_of(piece), MPI_BYTE, transfer.peer, tag, comm, &requests_[piece]));
+      }
+    }
+    Pieces(const Pieces&) = delete;
+    Pieces& operator=(const Pieces&) = delete;
+
+    ~Pieces() override {
+      for (MPI_Request& request : requests_) {
+        if (request == MPI_REQUEST_NULL || !mpi_is_running()) continue;
+        network_.is_littered_ = true;
+        if (!transfer_.sends) MPI_Cancel(&request);
+        MPI_Request_free(&request);
+      }
+    }
+
+    bool await() override {
+      const auto start = std::chrono::steady_clock::now();
+      for (std::size_t piece = 0; piece < requests_.size();) {
+        if (is_abandoned_ || !mpi_is_running()) return false;
+        if (has_ended(piece)) {
+          ++piece;
+        } else if (std::chrono::steady_clock::now() - start < std::chrono::milliseconds(100)) {
+          std::this_thread::yield();
+        } else {
+          network_.listen();  // for the watchdog, which may not be allowed to
+          std::this_thread::sleep_for(std::chrono::microseconds(10));
+        }
+      }
+      return true;
+    }
+
+    void abandon() override { is_abandoned_ = true; }
+
+   private:
+    [[nodiscard]] int length_of(std::size_t piece) const {
+      return static_cast<int>(std::min(kPieceBytes, transfer_.bytes - piece * kPieceBytes));
+    }
+
+    bool has_ended(std::size_t piece) {
+      int done = 0;
+      MPI_Status status;
+      const int result = MPI_Test(&requests_[piece], &done, &status);
+      int kind = MPI_SUCCESS;
+      MPI_Error_class(result, &kind);
+      if (kind == MPI_ERR_TRUNCATE) throw wrong_length(network_.comm_.rank, transfer_, transfer_.peer, "more");
+      check_mpi(result);
+      if (done == 0 || transfer_.sends) return done != 0;
+      int length = 0;
+      MPI_Get_count(&status, MPI_BYTE, &length);
+      if (length != length_of(piece))
+        throw wrong_length(network_.comm_.rank, transfer_, transfer_.peer, join(piece * kPieceBytes + length));
+      return true;
+    }
+
+    MpiNetwork& network_;
+    Transfer transfer_;
+    std::vector<MPI_Request> requests_;
+    std::atomic<bool> is_abandoned_ = false;
+  };
+
+  [[nodiscard]] bool may_use_mpi() const {
+    return (takes_threads_ || caller_ == std::this_thread::get_id()) && mpi_is_running();
+  }
+
+  /// The program's own tags stay as they are if they fit in the lower half. The two highest are the network's.
+  [[nodiscard]] int tag_of(const Envelope& envelope) const {
+    const int half = highest_tag_ / 2;
+    if (envelope.context == Envelope::kMessage && envelope.tag >= 0 && envelope.tag < half)
+      return static_cast<int>(envelope.tag);
+    return half + static_cast<int>((envelope.context + static_cast<std::uint64_t>(envelope.tag)) % (half - 1));
+  }
+
+  OwnComm comm_;
+  bool takes_threads_ = false;
+  int highest_tag_ = 32767;  // the least that MPI allows
+  std::atomic<std::thread::id> caller_ = std::this_thread::get_id();
+  std::atomic<bool> is_littered_ = false;
+  std::mutex starting_;
+  std::mutex mutex_;
+  std::optional<std::string> news_;
+};
+
+}  // namespace yali::detail

@@ -1,0 +1,85 @@
+// GpuDepot, implemented with CUDA.
+#pragma once
+
+#include "yali/cuda/graph_leases.hpp"
+#include "yali/cuda/holdings.hpp"
+#include "yali/cuda/launch.cuh"
+#include "yali/cuda/order.hpp"
+
+namespace yali::detail::cuda {
+
+class Depot final : public GpuDepot {
+ public:
+  Depot(int device, int islands, std::size_t scratch_bytes)
+      : device_(device),
+        scratch_bytes_(scratch_bytes),
+        held_(std::make_shared<Holdings<Logbook, DeviceMemory>>(device)),
+        order_(device) {
+    const OnDevice on_device(device);
+    const BesideCapture beside_capture;
+    load_kernels();
+    held_->open_mailbox();
+    held_->memory = allocate_zeroed(scratch_bytes + islands * sizeof(Hello), make_stream().get());
+  }
+
+  Logbook& logbook() override { return *held_->mailbox; }
+  std::byte* scratch() override { return held_->memory.get(); }
+  Hello* hellos() override { return reinterpret_cast<Hello*>(scratch() + scratch_bytes_); }
+
+  void make_call(CudaStream stream, const std::function<void(bool)>& steps) override {
+    const OnDevice on_device(device_);
+    // The order's event shows the call to Lulls only once all of it is queued.
+    std::optional<Lulls::Witness> queueing;
+    if (const auto launching = Lulls::get().launching()) queueing.emplace([] { return true; });
+    stream_ = stream;
+    order_.enqueue(stream, steps, [&](cudaGraph_t graph) { GraphLeases::all().grant(graph, held_); });
+  }
+
+  void follow(CudaStream stream) override { order_.follow(stream); }
+  void synchronize() override { order_.synchronize(); }
+
+  void open(const Hello& own, const double* factor_at, int index, const Mailbox* island, Timeout timeout) override {
+    own_island_ = index;
+    launch(open_kernel<>, 1, 1, &logbook(), hellos() + index, own, factor_at, island,
+           static_cast<std::uint64_t>(timeout.count()));
+  }
+
+  void compare_hellos(int islands) override {
+    launch(compare_kernel<>, 1, 1, &logbook(), hellos(), islands, own_island_);
+  }
+
+  void combine(const Combination& combination) override {
+    launch(combine_kernel<>, divide_up(combination.bytes, kMovers * kPacketData), kMovers, combination);
+  }
+
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes) override {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copy a buffer");
+  }
+
+  void seal(std::span<const std::span<std::byte>> outputs, const Mailbox* island) override {
+    do {
+      Seal seal{&logbook(), island, outputs.size() <= Seal::kMostOutputs, {}, {}};
+      for (std::size_t i = 0; i < Seal::kMostOutputs && !outputs.empty(); ++i, outputs = outputs.subspan(1)) {
+        seal.outputs[i] = outputs.front().data();
+        seal.bytes[i] = outputs.front().size();
+      }
+      launch(seal_kernel<>, 1, kMovers, seal);
+    } while (!outputs.empty());
+  }
+
+ private:
+  template <class Kernel, class... Arguments>
+  void launch(Kernel kernel, std::size_t blocks, unsigned threads, Arguments... arguments) const {
+    const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), 0, stream_, nullptr, 0};
+    check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
+  }
+
+  int device_;
+  std::size_t scratch_bytes_;
+  std::shared_ptr<Holdings<Logbook, DeviceMemory>> held_;
+  CallOrder order_;
+  cudaStream_t stream_ = nullptr;
+  int own_island_ = 0;
+};
+
+}  // namespace yali::detail::cuda

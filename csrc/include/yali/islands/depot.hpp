@@ -1,0 +1,81 @@
+// What a call across islands needs on its own device, apart from its island's collectives and the bridge.
+#pragma once
+
+#include <atomic>
+#include <functional>
+
+#include "yali/protocol/link.hpp"
+
+namespace yali::detail {
+
+/// Where other islands' contributions land. Longer messages cross in pieces.
+inline constexpr std::size_t kScratchBytes = 32 << 20;
+
+/// What a rank hears from each other island before any data crosses.
+struct Hello {
+  Fingerprint fingerprint;
+  double factor;             // of that island's contribution, under Op::kPremulSum
+  std::uint64_t has_failed;  // a GPU's stream goes on after its island has failed
+};
+
+/// The reduction of one array per island, by the same tree as within one.
+struct Combination {
+  DataType type;
+  Op op;
+  int islands;
+  int ranks;  // which an average divides by
+  int own_island;
+  const std::byte* own;
+  const std::byte* slots;  // of the other islands
+  std::size_t stride;
+  const Hello* hellos;
+  std::byte* out;
+  std::size_t bytes;
+
+  [[nodiscard]] YALI_SHARED const std::byte* source(int island) const {
+    return island == own_island ? own : slots + island * stride;
+  }
+};
+
+/// In mapped host memory. The host cannot see how far a stream or a graph has got, so kernels write it here.
+struct Logbook {
+  Alarms alarms;
+  std::uint64_t opened;  // these three count calls
+  std::uint64_t greeted;
+  std::uint64_t sealed;
+  std::uint64_t timeout_ns;
+  Hello own;
+  std::uint64_t objector;  // one more than the island whose hello ended the call, or 0
+  Hello theirs;
+  std::uint64_t spoilt;  // a call has ended without its result
+
+  static std::uint64_t read(std::uint64_t& word) { return std::atomic_ref(word).load(std::memory_order_acquire); }
+};
+
+/// Its steps are queued on the stream of the call that is being made. One thread at a time.
+class GpuDepot {
+ public:
+  virtual ~GpuDepot() = default;
+
+  /// Any thread.
+  virtual Logbook& logbook() = 0;
+  virtual std::byte* scratch() = 0;
+  /// As many as it was made for, in GPU memory.
+  virtual Hello* hellos() = 0;
+
+  /// steps(whether the stream is capturing) make a call, which runs after the previous one.
+  virtual void make_call(CudaStream stream, const std::function<void(bool)>& steps) = 0;
+  virtual void follow(CudaStream stream) = 0;
+  virtual void synchronize() = 0;
+
+  /// `island` is the mailbox of the island's collectives, if it has any.
+  virtual void open(const Hello& own, const double* factor_at, int index, const Mailbox* island, Timeout timeout) = 0;
+  virtual void compare_hellos(int islands) = 0;
+  virtual void combine(const Combination& combination) = 0;
+  /// Either side may be in host memory, and it then blocks until the stream has got there.
+  virtual void copy(std::byte* to, const std::byte* from, std::size_t bytes) = 0;
+  /// Fills the outputs with NaNs if the call has failed.
+  virtual void seal(std::span<const std::span<std::byte>> outputs, const Mailbox* island) = 0;
+};
+
+}  // namespace yali::detail

@@ -1,0 +1,54 @@
+// The last resort between GPUs: copies to the host, and host messages. The host waits for both.
+#pragma once
+
+#include <set>
+
+#include "yali/islands/crossings.hpp"
+
+namespace yali::detail {
+
+/// What ranks need to know of each other to choose between a bridge and staging.
+struct BridgeFacts {
+  std::size_t gpu;
+  GpuReach reach;
+
+  static BridgeFacts mine(Network* network, int device) {
+    return {gpu_runtime->identify(device), network == nullptr ? GpuReach::kNone : network->gpu_reach()};
+  }
+
+  /// Why these ranks cannot have a bridge, or nothing.
+  static std::string objection(std::span<const BridgeFacts> ranks) {
+    std::set<std::size_t> gpus;
+    for (const BridgeFacts& rank : ranks) gpus.insert(rank.gpu);
+    const GpuReach reach = std::ranges::min(ranks, {}, &BridgeFacts::reach).reach;
+    if (reach == GpuReach::kNone)
+      return "NCCL is not at hand. It takes a PyTorch that has it, with the native allocator";
+    if (reach == GpuReach::kAll || gpus.size() == ranks.size()) return "";
+    return "ranks share a GPU, for which NCCL needs version 2.30 and NCCL_MULTI_RANK_GPU_ENABLE=1";
+  }
+};
+
+inline void refuse_staged_capture() {
+  throw InvalidArgument("this call crosses islands through the host, so it cannot be captured in a CUDA graph");
+}
+
+/// `call` is the collective that the transfers belong to, if any. Sends that are part of none are not awaited.
+inline void cross_through_host(std::span<const Transfer> on_gpu, GpuDepot& depot, Crossings& crossings, Timeout timeout,
+                               const Fingerprint* call) {
+  const auto copies = std::make_shared<std::vector<std::unique_ptr<std::byte[]>>>();
+  std::vector<Transfer> on_host(on_gpu.begin(), on_gpu.end());
+  for (Transfer& transfer : on_host) {
+    std::byte* copy = copies->emplace_back(std::make_unique_for_overwrite<std::byte[]>(transfer.bytes)).get();
+    if (transfer.sends) depot.copy(copy, transfer.data, transfer.bytes);
+    transfer.data = copy;
+    transfer.envelope = Envelope::internal(call != nullptr ? "GPU collective" : "GPU message", transfer.envelope.tag);
+  }
+  if (call == nullptr && std::ranges::all_of(on_host, &Transfer::sends))
+    return crossings.post(on_host, timeout, [copies](const std::exception_ptr& /*error*/) {});
+  crossings.exchange(on_host, timeout, call);
+  for (std::size_t index = 0; index < on_gpu.size(); ++index) {
+    if (!on_gpu[index].sends) depot.copy(on_gpu[index].data, on_host[index].data, on_gpu[index].bytes);
+  }
+}
+
+}  // namespace yali::detail

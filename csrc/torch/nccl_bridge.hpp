@@ -1,0 +1,70 @@
+// The bridge between GPUs over PyTorch's NCCL backend.
+#pragma once
+
+#include <ATen/ops/from_blob.h>
+
+#include <future>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <yali/islands/network.hpp>
+
+namespace yali_torch {
+
+using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+
+/// The transfer's memory, which the tensor does not own.
+inline std::vector<at::Tensor> borrow(const yali::detail::Transfer& transfer, c10::Device device) {
+  return {at::for_blob(transfer.data, {static_cast<std::int64_t>(transfer.bytes)})
+              .options(at::dtype(at::kByte).device(device))
+              .target_device(device)
+              .make_tensor()};
+}
+
+/// The stream of a call is always PyTorch's current one, which is the one that the backend follows.
+class NcclBridge final : public yali::detail::GpuBridge {
+ public:
+  explicit NcclBridge(BackendPtr backend) : backend_(std::move(backend)) {}
+  NcclBridge(const NcclBridge&) = delete;
+  NcclBridge& operator=(const NcclBridge&) = delete;
+
+  ~NcclBridge() override {
+    end(&c10d::Backend::shutdown);
+    ended_.wait_for(std::chrono::seconds(10));
+  }
+
+  void start(std::span<const yali::detail::Transfer> transfers, yali::detail::Gpu gpu) override {
+    const c10::Device device(at::kCUDA, static_cast<c10::DeviceIndex>(gpu.device));
+    work_ = nullptr;
+    if (std::ranges::all_of(transfers, [](const auto& transfer) { return transfer.bytes == 0; })) return;
+    backend_->startCoalescing();
+    for (const yali::detail::Transfer& transfer : transfers) {
+      if (transfer.bytes == 0) continue;
+      std::vector<at::Tensor> bytes = borrow(transfer, device);
+      transfer.sends ? backend_->send(bytes, transfer.peer, 0) : backend_->recv(bytes, transfer.peer, 0);
+    }
+    work_ = backend_->endCoalescing();
+  }
+
+  void join() override {
+    if (work_) std::exchange(work_, nullptr)->synchronize();
+  }
+
+  bool has_failed() override { return backend_->getError() != c10d::ErrorType::SUCCESS; }
+  void abort() override { end(&c10d::Backend::abort); }
+
+ private:
+  /// On a thread of its own, because either way can wait for a peer.
+  void end(void (c10d::Backend::*way)()) {
+    std::call_once(ending_, [&] {
+      std::packaged_task<void()> task([backend = backend_, way] { ((*backend).*way)(); });
+      ended_ = task.get_future();
+      std::thread(std::move(task)).detach();
+    });
+  }
+
+  BackendPtr backend_;
+  c10::intrusive_ptr<c10d::Work> work_;
+  std::once_flag ending_;
+  std::future<void> ended_;
+};
+
+}  // namespace yali_torch

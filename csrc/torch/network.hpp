@@ -1,0 +1,119 @@
+// The network over PyTorch's own backends: Gloo between hosts, and NCCL between GPUs.
+// yali_torch._inner makes them, so that this build depends on neither's headers.
+#pragma once
+
+#include <pybind11/chrono.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+
+#include "bulletin.hpp"
+#include "nccl_bridge.hpp"
+
+namespace yali_torch {
+
+class TorchNetwork final : public yali::detail::Network {
+ public:
+  /// No other group has used the store's keys.
+  TorchNetwork(c10::intrusive_ptr<c10d::Store> store, int rank, int size)
+      : store_(std::move(store)), rank_(rank), size_(size) {}
+
+  [[nodiscard]] std::string name() const override { return "gloo"; }
+  [[nodiscard]] bool takes_threads() const override { return true; }
+
+  void connect(yali::detail::Timeout timeout) override {
+    gloo_ = ask<BackendPtr>("make_gloo", part_of_store("gloo"), rank_, size_, timeout);
+  }
+
+  void close() override {
+    bulletin_.close();
+    const std::lock_guard lock(mutex_);
+    gloo_ = nullptr;
+  }
+
+  std::unique_ptr<yali::detail::Passage> start(const yali::detail::Transfer& transfer) override {
+    const std::lock_guard lock(mutex_);
+    if (!gloo_) throw yali::AbortError("the group was destroyed");
+    return std::make_unique<GlooPassage>(*gloo_, transfer);
+  }
+
+  void announce(const std::string& failure) override { bulletin_.announce(failure); }
+  std::optional<std::string> listen() override { return bulletin_.listen(); }
+
+  /// Gloo refuses a receive once the connection has closed. Nothing is ever sent to this one.
+  bool has_lost(int rank) override {
+    try {
+      start({false, rank, yali::detail::Envelope::internal("probe", 0), nullptr, 0});
+      return false;
+    } catch (const std::exception&) {
+      return true;
+    }
+  }
+
+  yali::detail::GpuReach gpu_reach() override {
+    using yali::detail::GpuReach;
+    return !ask<bool>("has_nccl")          ? GpuReach::kNone
+           : ask<bool>("nccl_shares_gpus") ? GpuReach::kAll
+                                           : GpuReach::kOtherGpus;
+  }
+
+  std::unique_ptr<yali::detail::GpuBridge> make_gpu_bridge(const std::string& name,
+                                                           std::span<const int> ranks) override {
+    const auto index = std::ranges::find(ranks, rank_) - ranks.begin();
+    return std::make_unique<NcclBridge>(ask<BackendPtr>("make_nccl", part_of_store(name), index, ranks.size()));
+  }
+
+ private:
+  class GlooPassage final : public yali::detail::Passage {
+   public:
+    GlooPassage(c10d::Backend& gloo, const yali::detail::Transfer& transfer)
+        : source_(transfer.sends ? nullptr : transfer.source) {
+      // Gloo ends the process if a message is longer than its receive, so those of different lengths must not match.
+      const std::string label =
+          yali::detail::join(transfer.envelope.context, " ", transfer.envelope.tag, " ", transfer.bytes);
+      const auto tag = static_cast<int>(std::hash<std::string>()(label) & INT32_MAX);
+      std::vector<at::Tensor> bytes =
+          borrow(transfer.bytes != 0 ? transfer : yali::detail::Transfer{{}, {}, {}, &filler_, 1}, at::kCPU);
+      work_ = transfer.sends                            ? gloo.send(bytes, transfer.peer, tag)
+              : transfer.peer == yali::detail::kAnyPeer ? gloo.recvAnysource(bytes, tag)
+                                                        : gloo.recv(bytes, transfer.peer, tag);
+    }
+
+    bool await() override {
+      // Yali keeps the deadline. Gloo's would close all connections.
+      if (!work_->wait(std::chrono::years(100))) return false;
+      if (source_ != nullptr) *source_ = work_->sourceRank();
+      return true;
+    }
+
+    void abandon() override { work_->abort(); }
+
+   private:
+    int* source_;
+    std::byte filler_{};  // stands for an empty message
+    c10::intrusive_ptr<c10d::Work> work_;
+  };
+
+  template <class Result, class... Arguments>
+  static Result ask(const char* function, const Arguments&... arguments) {
+    const pybind11::gil_scoped_acquire gil;
+    try {
+      return pybind11::module_::import("yali_torch._inner").attr(function)(arguments...).template cast<Result>();
+    } catch (const pybind11::error_already_set& error) {
+      throw yali::SetupError(pybind11::str(error.value()));
+    }
+  }
+
+  [[nodiscard]] c10::intrusive_ptr<c10d::Store> part_of_store(const std::string& name) const {
+    return c10::make_intrusive<c10d::PrefixStore>(name, store_);
+  }
+
+  c10::intrusive_ptr<c10d::Store> store_;
+  int rank_;
+  int size_;
+  Bulletin bulletin_{store_};
+  std::mutex mutex_;
+  BackendPtr gloo_;
+};
+
+}  // namespace yali_torch

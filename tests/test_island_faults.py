@@ -1,0 +1,133 @@
+"""A fault on one island becomes an error on all."""
+
+import os
+import signal
+import threading
+import time
+from datetime import timedelta
+
+import mortals
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import meet, new_group, on_islands, settle
+
+
+def connected(device, timeout=600):
+    group = new_group(timeout=600)
+    dist.all_reduce(tensor := torch.ones(1000, device=device), group=group)
+    assert tensor.eq(dist.get_world_size()).all()
+    group._get_backend(torch.device(device))._set_default_timeout(timedelta(seconds=timeout))
+    meet("connected")
+    return group, tensor
+
+
+def reduce_until_raised(tensor, group, match, **options):
+    with pytest.raises(dist.DistBackendError, match=match):
+        dist.all_reduce(tensor, group=group, **options)
+        assert tensor.isnan().all(), "the call seems to have succeeded"
+        dist.all_reduce(tensor, group=group, **options)
+
+
+def _mismatch(rank, size, device, odd_ranks):
+    group, tensor = connected(device)
+    op = dist.ReduceOp.MAX if rank in odd_ranks else dist.ReduceOp.SUM
+    reduce_until_raised(tensor, group, rf"rank {odd_ranks} called all_reduce\(1000 x float32, max\)", op=op)
+    meet("raised")
+    dist.all_reduce(total := torch.ones(1, device=device))
+    return total.item()
+
+
+@pytest.mark.parametrize("odd_ranks", [[3], [2, 3]], ids=["within", "between"])
+def test_a_mismatch_is_named_on_every_island_and_spares_other_groups(ranks, device, odd_ranks):
+    assert ranks.run(4, _mismatch, device, odd_ranks, environment=on_islands("aabb"), timeout=60) == [4] * 4
+
+
+def _absent(rank, size, device, absent, match):
+    group, tensor = connected(device, timeout=1)
+    if rank not in absent:
+        reduce_until_raised(tensor, group, match)
+    meet("raised")
+
+
+@pytest.mark.parametrize(
+    ("absent", "match"),
+    [([3], "timed out waiting for rank 3 "), ([2, 3], "timed out waiting for .*(rank [23]|island)")],
+)
+def test_a_timeout_names_the_absent_rank_or_its_island(ranks, device, absent, match):
+    ranks.run(4, _absent, device, absent, match, environment=on_islands("aabb"), timeout=60)
+
+
+def _aborted(rank, size, device):
+    group, tensor = connected(device)
+    if rank == 3:
+        time.sleep(0.2)
+        group.abort()
+    else:
+        reduce_until_raised(tensor, group, "rank 3 aborted the group")
+    meet("raised")
+
+
+def test_an_abort_reaches_every_island(ranks, device):
+    ranks.run(4, _aborted, device, environment=on_islands("aabb"), timeout=60)
+
+
+def _unanswered(rank, size, device):
+    group, tensor = connected(device, timeout=3)
+    dist.send(tensor, 1, group) if rank == 0 else dist.recv(tensor, 0, group)
+    settle(device)
+    if rank == 1:
+        with pytest.raises(dist.DistBackendError, match="rank 1 timed out waiting for rank 0 to send 4000 bytes"):
+            dist.recv(tensor, 0, group)
+            assert tensor.isnan().all()
+            dist.recv(tensor, 0, group)
+    meet("raised")
+
+
+def test_a_message_across_islands_has_a_deadline(ranks, device):
+    ranks.run(2, _unanswered, device, environment=on_islands("ab"), timeout=60)
+
+
+def _killed(rank, size, device):
+    dist.all_reduce(tensor := torch.ones(1000, device=device))
+    settle(device)
+    meet("connected")
+    if rank == size - 1:
+        time.sleep(0.2)
+        signal.raise_signal(signal.SIGKILL)
+    reduce_until_raised(tensor, None, f"rank {size - 1} was killed")
+
+
+@pytest.mark.parametrize("labels", ["aabb", "aab"])
+def test_a_killed_rank_is_named_on_every_island(device, labels):
+    results = mortals.run(len(labels), _killed, device, environment=on_islands(labels))
+    assert results == [None] * (len(labels) - 1) + [mortals.Silent(-signal.SIGKILL)]
+
+
+def _interrupted(rank, size, device):
+    dist.barrier()
+    if rank == 0:
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises((KeyboardInterrupt, dist.DistBackendError)):
+            try:
+                dist.barrier()
+            finally:
+                time.sleep(0.1)
+    meet("interrupted")
+    with pytest.raises(dist.DistBackendError, match="rank 0 aborted the group"):
+        dist.recv(torch.ones(1), 1 - rank)
+
+
+def test_ctrl_c_ends_a_wait_for_another_island():
+    mortals.run(2, _interrupted, environment=on_islands("ab"))
+
+
+def _leaves_at_once(rank, size, device):
+    if rank == 0:
+        dist.irecv(torch.ones(1), 0, tag=5)  # never answered
+    dist.broadcast(tensor := torch.full((3_000_000,), float(rank)), 0)
+    return tensor.max().item()
+
+
+def test_a_rank_may_leave_after_its_last_call():
+    assert mortals.run(4, _leaves_at_once, environment=on_islands("aabb")) == [0] * 4
