@@ -1,6 +1,6 @@
 import pytest
 import torch
-from ranks import Ranks
+from ranks import Ranks, settle, uses_ipc
 
 from yali_torch._mps import private_mps
 
@@ -27,3 +27,14 @@ def ranks(_mps):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+def _uses_ipc(rank, size, device):
+    settle(device)
+    return uses_ipc()
+
+
+@pytest.fixture
+def ipc(ranks):
+    if not all(ranks.run(2, _uses_ipc, "cuda")):
+        pytest.skip("it is about GPU memory that the peers map, and these GPUs meet in host memory")

@@ -12,6 +12,8 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+import yali_torch
+
 # Forking from a server that has imported torch makes even 64 ranks cheap.
 multiprocessing.set_forkserver_preload(["torch", "numpy", "pytest", "yali_torch._backend"])
 
@@ -118,6 +120,11 @@ def settle(device):
     if device == "cuda":
         torch.cuda.synchronize()
         dist.all_reduce(torch.empty(0, device=device))
+
+
+def uses_ipc(group=None):
+    """After a GPU call. Through host memory there is no zero-copy, and no workspace on the GPU."""
+    return yali_torch.info(group)["cuda"]["path"] == "ipc"
 
 
 def store():

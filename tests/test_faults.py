@@ -114,7 +114,7 @@ def _full_gpu(rank, size, device):
 
 
 @pytest.mark.gpu
-def test_a_gpu_without_room_for_the_workspace_fails_every_rank_and_no_later_group():
+def test_a_gpu_without_room_for_the_workspace_fails_every_rank_and_no_later_group(ipc):
     assert mortals.run(2, _full_gpu, "cuda") == [4, 4]
 
 

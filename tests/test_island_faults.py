@@ -1,5 +1,6 @@
 """A fault on one island becomes an error on all."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -41,6 +42,61 @@ def _mismatch(rank, size, device, odd_ranks):
 @pytest.mark.parametrize("odd_ranks", [[3], [2, 3]], ids=["within", "between"])
 def test_a_mismatch_is_named_on_every_island_and_spares_other_groups(ranks, device, odd_ranks):
     assert ranks.run(4, _mismatch, device, odd_ranks, environment=on_islands("aabb"), timeout=60) == [4] * 4
+
+
+def _wrong_splits(rank, size, device, sent):
+    group, tensor = connected(device)
+    splits = [[1, 1, sent if rank == 0 else 1], [8 if rank == 2 else 1, 1, 1]]
+    with pytest.raises(dist.DistBackendError, match=f"rank 0 sends {4 * sent} bytes to rank 2, which expects 32"):
+        dist.all_to_all_single(tensor.new_empty(sum(splits[1])), tensor[: sum(splits[0])], splits[1], splits[0], group)
+        for _ in range(2):  # a rank that had all it needed learns of it later
+            dist.all_reduce(tensor, group=group)
+            tensor[0].item()
+    meet("raised")
+
+
+@pytest.mark.parametrize("sent", [0, 7, 9])
+def test_splits_that_two_islands_disagree_on_raise_on_both(ranks, device, sent):
+    ranks.run(3, _wrong_splits, device, sent, environment=on_islands("aab"), timeout=60)
+
+
+def _wrong_tag(rank, size, device):
+    group, tensor = connected(device, timeout=3)
+    with contextlib.suppress(dist.DistBackendError):  # without NCCL it waits for its own tag
+        if rank == 0:
+            dist.send(tensor, 1, group, tag=1)
+    if rank == 1:
+        with pytest.raises(dist.DistBackendError, match=r"with tag 2, but rank 0 sent 4000 bytes with tag 1|timed out"):
+            dist.recv(tensor, 0, group, tag=2)
+            assert tensor.isnan().all()
+            dist.recv(tensor, 0, group, tag=2)
+    meet("raised")
+
+
+@pytest.mark.gpu
+def test_a_gpu_message_with_another_tag_is_not_accepted(ranks):
+    ranks.run(2, _wrong_tag, "cuda", environment=on_islands("ab"), timeout=60)
+
+
+def _aborted_in_a_call(rank, size, device):
+    """Whichever step the abort hits, an integer result is right or its call has failed."""
+    group, _ = connected(device)
+    tensor = torch.empty(8_000_000, dtype=torch.int32, device=device)
+    if rank == 1:
+        threading.Timer(0.2, group.abort).start()
+    with pytest.raises(dist.DistBackendError, match="abort"):
+        while True:
+            work = dist.all_reduce(tensor.fill_(1), group=group, async_op=True)
+            work.wait()
+            is_right = tensor.eq(size).all().item()
+            work.wait()
+            assert is_right
+    meet("raised")
+
+
+@pytest.mark.parametrize("labels", ["aab", "aabb"])
+def test_no_island_takes_a_failing_ones_data_for_a_result(ranks, device, labels):
+    ranks.run(len(labels), _aborted_in_a_call, device, environment=on_islands(labels), timeout=60)
 
 
 def _absent(rank, size, device, absent, match):

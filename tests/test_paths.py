@@ -20,9 +20,12 @@ import yali_torch
 
 pytestmark = pytest.mark.gpu
 
-LINKED_NVML = """
+# It sees all GPUs under CUDA_VISIBLE_DEVICES ("linked"), and only the task's own under Slurm.
+FAKE_NVML = """
+#include <stdlib.h>
+#include <string.h>
 int nvmlInit_v2(void) { return 0; }
-int nvmlDeviceGetHandleByUUID(const char* uuid, void** gpu) { return 0; }
+int nvmlDeviceGetHandleByUUID(const char* uuid, void** gpu) { return !strstr(getenv("BROKEN_GPU"), "linked"); }
 int nvmlDeviceGetP2PStatus(void* from, void* to, int capability, int* status) { return *status = 0; }
 """
 
@@ -33,7 +36,7 @@ def broken(tmp_path_factory):
     if shutil.which("nvcc") is None:
         pytest.skip("needs nvcc")
     folder = tmp_path_factory.mktemp("broken")
-    (folder / "nvml.c").write_text(LINKED_NVML)
+    (folder / "nvml.c").write_text(FAKE_NVML)
     for source, name in ((ROOT / "tests/cpp/broken_gpu.cpp", "faults.so"), (folder / "nvml.c", "nvml.so")):
         flags = ["-O2", "-shared", "-Xcompiler=-fPIC", "--cudart=none"]
         subprocess.run(["nvcc", *flags, source, "-o", folder / name], check=True, timeout=120)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import Ranks, meet, new_group
+from ranks import Ranks, before_rank_0, meet, new_group
 
 
 def host_workspaces():
@@ -60,7 +60,7 @@ def _gpu_only(rank, size, device):
 
 
 @pytest.mark.gpu
-def test_only_a_device_type_in_use_gets_a_workspace():
+def test_only_a_device_type_in_use_gets_a_workspace(ipc):
     with Ranks() as fresh:  # no earlier test has left memory to be freed meanwhile
         fresh.run(2, _gpu_only, "cuda")
 
@@ -147,3 +147,21 @@ def _crowded(rank, size, device):
 
 def test_eight_ranks_make_progress_on_two_cores(ranks):
     ranks.run(8, _crowded, timeout=5)
+
+
+def _late_after_a_matrix_product(rank, size, device):
+    """Hopper's products need clusters of empty multiprocessors, which the waiting ranks must leave."""
+    matrix = torch.ones(4096, 4096, dtype=torch.bfloat16, device=device)
+    dist.all_reduce(tensor := (matrix @ matrix).float())
+    torch.cuda.synchronize()
+    with before_rank_0("waiting"):
+        if rank == 0:
+            assert (matrix @ matrix)[0, 0].item() == 4096
+        dist.all_reduce(tensor)
+    assert tensor.eq(4096 * size * size).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [4, 8])
+def test_waiting_ranks_leave_room_for_a_late_one_to_compute(ranks, size):
+    ranks.run(size, _late_after_a_matrix_product, "cuda")

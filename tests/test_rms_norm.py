@@ -4,7 +4,7 @@ import pytest
 import reference
 import torch
 import torch.distributed as dist
-from ranks import meet, new_group, settle
+from ranks import meet, new_group, settle, uses_ipc
 from reference import assert_same_bits
 
 import yali_torch
@@ -109,7 +109,7 @@ def _replayed(rank, size, device):
         assert all(torch.equal(a, b) for pair in zip(first, results, strict=True) for a, b in zip(*pair, strict=True))
     for case, pair in zip(cases, results, strict=True):
         case.check(pair)
-    assert yali_torch.info()["cuda"]["calls"]["direct"] > 0
+    assert (yali_torch.info()["cuda"]["calls"]["direct"] > 0) == uses_ipc()
 
 
 @pytest.mark.gpu

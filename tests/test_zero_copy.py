@@ -27,10 +27,13 @@ def usage(name, group=None):
 
 
 def until_direct(call, group=None):
-    """Repeats a call that checks itself until some rank has counted two of them as Direct."""
+    """Repeats a call that checks itself until some rank has counted two as Direct, which host memory never does."""
     before = usage("direct_calls", group)
-    for _ in range(200):
+    for done in range(200):
         call()
+        if done == 3 and yali_torch.info(group)["cuda"]["path"] == "host":
+            assert usage("direct_calls", group) == usage("mapped_bytes", group) == 0
+            return
         dist.all_reduce(count := torch.tensor(usage("direct_calls", group) - before), dist.ReduceOp.MAX)
         if count >= 2:
             return
@@ -225,7 +228,7 @@ def _churn(rank, size, device, rounds):
     return usage("direct_calls")
 
 
-def test_buffers_are_freed_and_made_anew_between_checked_calls(ranks):
+def test_buffers_are_freed_and_made_anew_between_checked_calls(ranks, ipc):
     rounds = 3000
     assert all(rounds / 20 < direct < rounds for direct in ranks.run(4, _churn, "cuda", rounds))
 
@@ -270,7 +273,7 @@ def _given_back(rank, size, device):
     meet("retried")
 
 
-def test_only_a_repeated_buffer_is_mapped_and_freeing_it_returns_the_memory():
+def test_only_a_repeated_buffer_is_mapped_and_freeing_it_returns_the_memory(ipc):
     with Ranks() as fresh:
         fresh.run(2, _given_back, "cuda")
 
@@ -294,7 +297,7 @@ def _nearly_full(rank, size, device):
     assert flag.item() == size
 
 
-def test_a_nearly_full_gpu_gets_its_memory_back_while_a_peer_is_spinning():
+def test_a_nearly_full_gpu_gets_its_memory_back_while_a_peer_is_spinning(ipc):
     with Ranks() as fresh:
         fresh.run(2, _nearly_full, "cuda")
 
@@ -332,7 +335,7 @@ def _freed_beside_a_receive(rank, size, device, replays):
 
 
 @pytest.mark.parametrize("replays", [False, True])
-def test_a_rank_puts_off_unmapping_while_its_kernel_waits(ranks, replays):
+def test_a_rank_puts_off_unmapping_while_its_kernel_waits(ranks, ipc, replays):
     ranks.run(2, _freed_beside_a_receive, "cuda", replays)
     time.sleep(2)  # until the allocator waits for peers again
 
@@ -354,7 +357,7 @@ def _always_ahead(rank, size, device):
     return False
 
 
-def test_ranks_whose_hosts_keep_ahead_still_unmap():
+def test_ranks_whose_hosts_keep_ahead_still_unmap(ipc):
     with Ranks() as fresh:
         assert fresh.run(2, _always_ahead, "cuda") == [True, True]
 
@@ -447,6 +450,6 @@ def grids(profile):
     return [event["args"]["grid"] for event in events if event.get("cat") == "kernel" and "yali" in event["name"]]
 
 
-def test_the_cache_and_the_blocks_can_be_capped():
+def test_the_cache_and_the_blocks_can_be_capped(ipc):
     with Ranks() as fresh:
         assert fresh.run(2, _limits, "cuda") == [(3, [[3, 1, 1]])] * 2

@@ -22,7 +22,10 @@ inline std::vector<at::Tensor> borrow(const yali::detail::Transfer& transfer, c1
 /// The stream of a call is always PyTorch's current one, which is the one that the backend follows.
 class NcclBridge final : public yali::detail::GpuBridge {
  public:
-  explicit NcclBridge(BackendPtr backend) : backend_(std::move(backend)) {}
+  NcclBridge(BackendPtr backend, int device)
+      : backend_(std::move(backend)), connected_(in_background([backend = backend_, device] {
+          backend->eagerConnectSingleDevice({at::kCUDA, static_cast<c10::DeviceIndex>(device)});
+        })) {}
   NcclBridge(const NcclBridge&) = delete;
   NcclBridge& operator=(const NcclBridge&) = delete;
 
@@ -31,15 +34,30 @@ class NcclBridge final : public yali::detail::GpuBridge {
     ended_.wait_for(std::chrono::seconds(10));
   }
 
+  bool is_connected() override {
+    if (connected_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
+    connected_.get();
+    return true;
+  }
+
   void start(std::span<const yali::detail::Transfer> transfers, yali::detail::Gpu gpu) override {
     const c10::Device device(at::kCUDA, static_cast<c10::DeviceIndex>(gpu.device));
     work_ = nullptr;
     if (std::ranges::all_of(transfers, [](const auto& transfer) { return transfer.bytes == 0; })) return;
     backend_->startCoalescing();
-    for (const yali::detail::Transfer& transfer : transfers) {
-      if (transfer.bytes == 0) continue;
-      std::vector<at::Tensor> bytes = borrow(transfer, device);
-      transfer.sends ? backend_->send(bytes, transfer.peer, 0) : backend_->recv(bytes, transfer.peer, 0);
+    try {
+      for (const yali::detail::Transfer& transfer : transfers) {
+        if (transfer.bytes == 0) continue;
+        std::vector<at::Tensor> bytes = borrow(transfer, device);
+        transfer.sends ? backend_->send(bytes, transfer.peer, 0) : backend_->recv(bytes, transfer.peer, 0);
+      }
+    } catch (const std::exception&) {
+      // Left open, the batch would swallow every later NCCL call of this thread.
+      try {
+        backend_->endCoalescing();
+      } catch (const std::exception&) {  // the first error says more
+      }
+      throw;
     }
     work_ = backend_->endCoalescing();
   }
@@ -52,19 +70,29 @@ class NcclBridge final : public yali::detail::GpuBridge {
   void abort() override { end(&c10d::Backend::abort); }
 
  private:
-  /// On a thread of its own, because either way can wait for a peer.
+  /// For what can wait for a peer without a deadline.
+  template <class Body>
+  static std::shared_future<void> in_background(Body body) {
+    std::packaged_task<void()> task(std::move(body));
+    std::shared_future<void> ended = task.get_future();
+    std::thread([task = std::move(task)]() mutable { task(); }).detach();
+    return ended;
+  }
+
   void end(void (c10d::Backend::*way)()) {
     std::call_once(ending_, [&] {
-      std::packaged_task<void()> task([backend = backend_, way] { ((*backend).*way)(); });
-      ended_ = task.get_future();
-      std::thread(std::move(task)).detach();
+      ended_ = in_background([backend = backend_, connected = connected_, way] {
+        connected.wait();
+        ((*backend).*way)();
+      });
     });
   }
 
   BackendPtr backend_;
+  std::shared_future<void> connected_;
   c10::intrusive_ptr<c10d::Work> work_;
   std::once_flag ending_;
-  std::future<void> ended_;
+  std::shared_future<void> ended_;
 };
 
 }  // namespace yali_torch

@@ -57,10 +57,10 @@ class TorchNetwork final : public yali::detail::Network {
                                            : GpuReach::kOtherGpus;
   }
 
-  std::unique_ptr<yali::detail::GpuBridge> make_gpu_bridge(const std::string& name,
-                                                           std::span<const int> ranks) override {
+  std::unique_ptr<yali::detail::GpuBridge> make_gpu_bridge(const std::string& name, std::span<const int> ranks,
+                                                           int device) override {
     const auto index = std::ranges::find(ranks, rank_) - ranks.begin();
-    return std::make_unique<NcclBridge>(ask<BackendPtr>("make_nccl", part_of_store(name), index, ranks.size()));
+    return std::make_unique<NcclBridge>(ask<BackendPtr>("make_nccl", part_of_store(name), index, ranks.size()), device);
   }
 
  private:

@@ -47,11 +47,11 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   return result;
 }
 
-// The management library still sees all GPUs, as it does under CUDA_VISIBLE_DEVICES but not under Slurm.
+// The real management library does not know those GPUs.
 void* dlopen(const char* path, int flags) {
   const auto open = reinterpret_cast<void* (*)(const char*, int)>(dlsym(RTLD_NEXT, "dlopen"));
   const bool is_faked =
-      path != nullptr && flags == RTLD_NOW && std::strstr(path, "libnvidia-ml") != nullptr && has_fault("linked");
+      path != nullptr && flags == RTLD_NOW && std::strstr(path, "libnvidia-ml") != nullptr && has_fault("hidden");
   return open(is_faked ? std::getenv("BROKEN_GPU_NVML") : path, flags);  // NOLINT(concurrency-mt-unsafe)
 }
 }

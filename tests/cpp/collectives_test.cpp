@@ -71,11 +71,21 @@ class Collectives : public testing::Test {
     } else {
       Values all(ranks * mine.size());
       MPI_Allgather(mine.data(), length, bytes, all.data(), length, bytes, MPI_COMM_WORLD);
-      for (int span = 1; span < ranks; span *= 2) {
-        for (int left = 0; left + span < ranks; left += 2 * span) {
-          for (int i = 0; i < length; ++i) all[left * length + i] += all[(left + span) * length + i];
+      const auto add_up = [&](const std::vector<int>& members) {
+        for (std::size_t span = 1; span < members.size(); span *= 2) {
+          for (std::size_t left = 0; left + span < members.size(); left += 2 * span) {
+            for (int i = 0; i < length; ++i) all[members[left] * length + i] += all[members[left + span] * length + i];
+          }
         }
+      };
+      // A tagged call takes no notice of islands.
+      const auto islands = options.tag ? detail::Islands::of_one_rank_each(ranks) : comm.state().group->islands();
+      std::vector<int> firsts;
+      for (const std::vector<int>& members : islands.lists()) {
+        add_up(members);
+        firsts.push_back(members[0]);
       }
+      add_up(firsts);
       all.resize(length);
       return all;
     }

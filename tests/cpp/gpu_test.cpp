@@ -1,5 +1,7 @@
 // What only GPU calls over MPI have: streams, and pointers on the wrong side.
 #define YALI_TEST_ON_GPU 1
+#include <yali/cuda/gpu_facts.hpp>
+
 #include "world.hpp"
 
 namespace yali::test {
@@ -34,15 +36,22 @@ TEST(Gpu, WaitingOrdersAStreamAndLeavesTheHostFree) {
   EXPECT_TRUE(copy.values() == std::vector<float>(data.size(), static_cast<float>(comm.size() * comm.size())));
 }
 
+TEST(Gpu, TheManagementLibraryFindsAGpuByItsUuid) {
+  const detail::cuda::Uuid own = detail::cuda::uuid_of(0);
+  EXPECT_TRUE(detail::cuda::nvml_has_native_atomics(own, own).has_value());
+  EXPECT_FALSE(detail::cuda::nvml_has_native_atomics(own, {}).has_value());
+}
+
 TEST(Gpu, ARegisteredBufferRunsDirectFromItsFirstCall) {
   Comm& comm = world();
   Array<float> data(std::vector<float>(3'000'001, 1));
-  EXPECT_TRUE(register_buffer(comm, data.data()));
+  const bool is_mapped = register_buffer(comm, data.data());
+  EXPECT_EQ(is_mapped, comm.state().group->gpu_usage().path == "ipc");
   barrier(comm);
   const auto direct_calls = [&] { return comm.state().group->gpu_usage().direct_calls; };
   const std::uint64_t before = direct_calls();
   allreduce(comm, in_place, data);
-  EXPECT_EQ(direct_calls(), before + 1);
+  EXPECT_EQ(direct_calls(), before + (is_mapped ? 1 : 0));
   EXPECT_TRUE(data.values() == std::vector<float>(data.size(), static_cast<float>(comm.size())));
   expect_error<InvalidArgument>("not in GPU memory", [&] { register_buffer(comm, &before); });
 }

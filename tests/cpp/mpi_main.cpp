@@ -7,6 +7,10 @@ yali::Comm* the_world = nullptr;
 yali::Comm& yali::test::world() { return *the_world; }
 
 int main(int argc, char** argv) try {
+  if (!yali::detail::read_variable("START_MPI_WITHOUT_THREADS").empty()) {
+    MPI_Init(&argc, &argv);
+    std::atexit([] { MPI_Finalize(); });
+  }
   yali::MPIComm comm(&argc, &argv, yali::test::kPatience);
   if (!comm.ok()) throw yali::Error(comm.error());
   the_world = &comm;

@@ -20,13 +20,27 @@ function(mpi_test name)
   endforeach()
 endfunction()
 
+# One rank for each label, which names its island.
+function(islands_test name labels filter)
+  set(command ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe)
+  foreach(label IN LISTS labels)
+    list(APPEND command -n 1 env YALI_ISLAND=${label} ${ARGN} $<TARGET_FILE:${name}> --gtest_filter=${filter} :)
+  endforeach()
+  list(POP_BACK command)
+  list(JOIN labels "" layout)
+  add_test(NAME ${name}.islands_${layout} COMMAND ${command})
+  set_tests_properties(${name}.islands_${layout} PROPERTIES TIMEOUT 300 SKIP_REGULAR_EXPRESSION "needs a CUDA GPU")
+endfunction()
+
 add_library(mpi_main OBJECT mpi_main.cpp)
 target_link_libraries(mpi_main PUBLIC yali::yali MPI::MPI_CXX GTest::gtest)
 target_compile_options(mpi_main PRIVATE -O1 -Wall -Wextra)
 
-mpi_program(host_test collectives_test.cpp messages_test.cpp arguments_test.cpp)
+mpi_program(host_test collectives_test.cpp messages_test.cpp arguments_test.cpp islands_test.cpp)
 target_link_libraries(host_test PRIVATE mpi_main)
 mpi_test(host_test 1 2 3 5)
+islands_test(host_test "a;b;a;c;b" "-Arguments.*")
+islands_test(host_test "a;b" "Islands.*" START_MPI_WITHOUT_THREADS=1)
 
 # Debian 12 has Kokkos only as a part of Trilinos.
 find_path(TRILINOS_HEADERS Kokkos_Core.hpp PATH_SUFFIXES trilinos)
@@ -50,6 +64,7 @@ if(CMAKE_CUDA_COMPILER)
   target_compile_definitions(gpu_test PRIVATE YALI_TEST_ON_GPU)
   target_link_libraries(gpu_test PRIVATE mpi_main kernels)
   mpi_test(gpu_test 2 3 8)
+  islands_test(gpu_test "a;b;a" "Collectives*:Views.*:Subgroups.*")
 
   foreach(example IN ITEMS one_process mpi_allreduce)
     set_source_files_properties(${PROJECT_SOURCE_DIR}/examples/${example}.cu PROPERTIES LANGUAGE CXX)

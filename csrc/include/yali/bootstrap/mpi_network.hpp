@@ -1,8 +1,6 @@
 // The network over MPI. It works on its own duplicate of the communicator, and polls, so that any wait can be ended.
 #pragma once
 
-#include <deque>
-
 #include "yali/bootstrap/mpi_bootstrap.hpp"
 #include "yali/islands/network.hpp"
 
@@ -35,16 +33,21 @@ class MpiNetwork final : public Network {
     return std::make_unique<Pieces>(*this, transfer);
   }
 
+  void retire(const std::shared_ptr<void>& buffers) override {
+    static std::mutex mutex;
+    static auto& kept = *new std::vector<std::shared_ptr<void>>;
+    const std::lock_guard lock(mutex);
+    if (is_littered_) kept.push_back(buffers);
+  }
+
   void announce(const std::string& failure) override {
     const std::lock_guard lock(mutex_);
     if (news_ || !may_use_mpi()) return;
     news_ = failure;
     is_littered_ = true;
-    // Never freed, because a rank that is not listening leaves the send open.
-    static std::mutex texts_mutex;
-    static auto& texts = *new std::deque<std::string>;
-    const std::lock_guard texts_lock(texts_mutex);
-    const std::string& text = texts.emplace_back(failure);
+    const auto kept = std::make_shared<std::string>(failure);
+    retire(kept);  // a rank that is not listening leaves the send open
+    const std::string& text = *kept;
     for (int peer = 0; peer < comm_.size; ++peer) {
       MPI_Request request = MPI_REQUEST_NULL;
       if (peer != comm_.rank && MPI_Isend(text.data(), static_cast<int>(text.size()), MPI_BYTE, peer, highest_tag_,

@@ -5,6 +5,7 @@
 #include "yali/cuda/holdings.hpp"
 #include "yali/cuda/launch.cuh"
 #include "yali/cuda/order.hpp"
+#include "yali/gpu_runtime.hpp"
 
 namespace yali::detail::cuda {
 
@@ -19,12 +20,12 @@ class Depot final : public GpuDepot {
     const BesideCapture beside_capture;
     load_kernels();
     held_->open_mailbox();
-    held_->memory = allocate_zeroed(scratch_bytes + islands * sizeof(Hello), make_stream().get());
+    held_->memory = allocate_zeroed(scratch_bytes + kWaybillBytes + islands * sizeof(Hello), make_stream().get());
   }
 
   Logbook& logbook() override { return *held_->mailbox; }
   std::byte* scratch() override { return held_->memory.get(); }
-  Hello* hellos() override { return reinterpret_cast<Hello*>(scratch() + scratch_bytes_); }
+  Hello* hellos() override { return reinterpret_cast<Hello*>(scratch() + scratch_bytes_ + kWaybillBytes); }
 
   void make_call(CudaStream stream, const std::function<void(bool)>& steps) override {
     const OnDevice on_device(device_);
@@ -38,10 +39,36 @@ class Depot final : public GpuDepot {
   void follow(CudaStream stream) override { order_.follow(stream); }
   void synchronize() override { order_.synchronize(); }
 
-  void open(const Hello& own, const double* factor_at, int index, const Mailbox* island, Timeout timeout) override {
+  void open(Timeout timeout) override {
+    launch(open_kernel<>, 1, 1, &logbook(), static_cast<std::uint64_t>(timeout.count()));
+  }
+
+  void write_hello(const Hello& own, const double* factor_at, int index, const Mailbox* island) override {
     own_island_ = index;
-    launch(open_kernel<>, 1, 1, &logbook(), hellos() + index, own, factor_at, island,
-           static_cast<std::uint64_t>(timeout.count()));
+    launch(hello_kernel<>, 1, 1, &logbook(), hellos() + index, own, factor_at, island);
+  }
+
+  std::vector<Transfer> write_waybills(std::span<const Transfer> transfers) override {
+    std::vector<Transfer> result;
+    Waybills batch{};
+    for (std::size_t i = 0; i < transfers.size(); ++i) {
+      const Transfer& transfer = transfers[i];
+      const std::size_t place = i % Waybills::kMost;
+      batch.at[place] = {transfer.bytes, static_cast<std::int32_t>(transfer.envelope.tag),
+                         transfer.sends ? Waybill::kOutgoing : transfer.peer};
+      if (place + 1 == Waybills::kMost || i + 1 == transfers.size())
+        launch(waybills_kernel<>, 1, place + 1, waybills() + i - place, batch);
+      result.push_back({transfer.sends,
+                        transfer.peer,
+                        {},
+                        bytes_at(waybills() + i + (transfer.sends ? 0 : kMostWaybills)),
+                        sizeof(Waybill)});
+    }
+    return result;
+  }
+
+  void compare_waybills(std::size_t count) override {
+    launch(dispute_kernel<>, 1, 1, &logbook(), waybills(), waybills() + kMostWaybills, count);
   }
 
   void compare_hellos(int islands) override {
@@ -68,6 +95,11 @@ class Depot final : public GpuDepot {
   }
 
  private:
+  static constexpr std::size_t kWaybillBytes = 2 * kMostWaybills * sizeof(Waybill);
+
+  /// This rank's, and then those that arrive.
+  Waybill* waybills() { return reinterpret_cast<Waybill*>(scratch() + scratch_bytes_); }
+
   template <class Kernel, class... Arguments>
   void launch(Kernel kernel, std::size_t blocks, unsigned threads, Arguments... arguments) const {
     const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), 0, stream_, nullptr, 0};

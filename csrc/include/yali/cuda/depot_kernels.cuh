@@ -13,14 +13,41 @@ __device__ __forceinline__ bool has_failed(const Mailbox* island) {
 __device__ __forceinline__ void count(std::uint64_t& calls) { Memory::release(calls, Memory::load(calls) + 1); }
 
 template <class = void>
-__global__ void open_kernel(Logbook* logbook, Hello* slot, Hello own, const double* factor_at, const Mailbox* island,
-                            std::uint64_t timeout_ns) {
-  if (factor_at != nullptr) own.factor = *static_cast<const volatile double*>(factor_at);
-  own.has_failed = has_failed(island) || Memory::load(logbook->alarms.abort) != 0 ? 1 : 0;
-  *slot = own;
-  if (Memory::load(logbook->objector) == 0) logbook->own = own;
+__global__ void open_kernel(Logbook* logbook, std::uint64_t timeout_ns) {
   logbook->timeout_ns = timeout_ns;
   count(logbook->opened);
+}
+
+template <class = void>
+__global__ void hello_kernel(Logbook* logbook, Hello* slot, Hello own, const double* factor_at, const Mailbox* island) {
+  if (factor_at != nullptr) own.factor = *static_cast<const volatile double*>(factor_at);
+  own.has_failed =
+      has_failed(island) || Memory::load(logbook->alarms.abort) != 0 || Memory::load(logbook->is_disputed) != 0 ? 1 : 0;
+  *slot = own;
+  if (Memory::load(logbook->objector) == 0) logbook->own = own;
+}
+
+struct Waybills {
+  static constexpr std::size_t kMost = 64;
+
+  Waybill at[kMost];
+};
+
+template <class = void>
+__global__ void waybills_kernel(Waybill* to, const __grid_constant__ Waybills waybills) {
+  to[threadIdx.x] = waybills.at[threadIdx.x];
+}
+
+template <class = void>
+__global__ void dispute_kernel(Logbook* logbook, const Waybill* own, const Waybill* arrived, std::size_t count) {
+  for (std::size_t i = 0; i < count; ++i) {
+    if (own[i].sender == Waybill::kOutgoing || (own[i].bytes == arrived[i].bytes && own[i].tag == arrived[i].tag))
+      continue;
+    if (Memory::load(logbook->is_disputed) != 0) return;
+    logbook->expected = own[i];
+    logbook->found = arrived[i];
+    Memory::release(logbook->is_disputed, 1);
+  }
 }
 
 template <class = void>
@@ -32,7 +59,6 @@ __global__ void compare_kernel(Logbook* logbook, Hello* hellos, int islands, int
     logbook->theirs = hellos[island];
     Memory::release(logbook->objector, island + 1);
   }
-  Memory::store(logbook->greeted, Memory::load(logbook->opened));
 }
 
 /// The tree of any width: a finished subtree waits on a stack for its right neighbour.
@@ -83,8 +109,9 @@ struct Seal {
 template <class = void>
 __global__ void seal_kernel(const __grid_constant__ Seal seal) {
   Logbook& logbook = *seal.logbook;
-  const bool sees_failure = threadIdx.x == 0 && (Memory::load(logbook.alarms.abort) != 0 ||
-                                                 Memory::load(logbook.objector) != 0 || has_failed(seal.island));
+  const bool sees_failure =
+      threadIdx.x == 0 && (Memory::load(logbook.alarms.abort) != 0 || Memory::load(logbook.objector) != 0 ||
+                           Memory::load(logbook.is_disputed) != 0 || has_failed(seal.island));
   if (__syncthreads_or(static_cast<int>(sees_failure)) != 0) {
 #pragma unroll 1
     for (std::size_t i = 0; i < Seal::kMostOutputs; ++i)

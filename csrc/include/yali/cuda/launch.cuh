@@ -26,6 +26,9 @@ inline LoadedKernels load_kernels() {
   load(proof_kernel<>);
   load(pack_kernel<>);
   load(open_kernel<>);
+  load(hello_kernel<>);
+  load(waybills_kernel<>);
+  load(dispute_kernel<>);
   load(compare_kernel<>);
   load(combine_kernel<>);
   load(seal_kernel<>);

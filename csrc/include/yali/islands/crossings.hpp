@@ -88,10 +88,19 @@ class Crossings {
     }
   }
 
+  [[nodiscard]] bool is_mate_gone(int peer) const {
+    const Board& board = home_.roster().board();
+    return (board.gone() & board.bit_of(peer)) != 0;
+  }
+
   /// Whether that rank will do no more.
   bool has_lost(int peer) {
-    const Board& board = home_.roster().board();
-    return board.bit_of(peer) != 0 ? (board.gone() & board.bit_of(peer)) != 0 : network_->has_lost(peer);
+    return home_.roster().board().bit_of(peer) != 0 ? is_mate_gone(peer) : network_->has_lost(peer);
+  }
+
+  /// See Network::retire.
+  void retire(const std::shared_ptr<void>& buffers) {
+    if (network_ != nullptr) network_->retire(buffers);
   }
 
   /// On the watchdog's thread. `is_gpu_waiting`: a GPU call has made no progress for kLongWait.

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <functional>
 
+#include "yali/cpu/messenger.hpp"
 #include "yali/protocol/link.hpp"
 
 namespace yali::detail {
@@ -37,16 +38,28 @@ struct Combination {
   }
 };
 
+/// Travels with a transfer whose length only its two ends know, since a bridge compares nothing.
+struct Waybill {
+  static constexpr std::int32_t kOutgoing = -1;
+
+  std::uint64_t bytes;
+  std::int32_t tag;
+  std::int32_t sender;  // or kOutgoing
+};
+inline constexpr std::size_t kMostWaybills = 2 * std::size_t{kMaxRanks};
+
 /// In mapped host memory. The host cannot see how far a stream or a graph has got, so kernels write it here.
 struct Logbook {
   Alarms alarms;
-  std::uint64_t opened;  // these three count calls
-  std::uint64_t greeted;
+  std::uint64_t opened;  // these two count calls
   std::uint64_t sealed;
   std::uint64_t timeout_ns;
   Hello own;
   std::uint64_t objector;  // one more than the island whose hello ended the call, or 0
   Hello theirs;
+  std::uint64_t is_disputed;  // set after the next two
+  Waybill expected;
+  Waybill found;
   std::uint64_t spoilt;  // a call has ended without its result
 
   static std::uint64_t read(std::uint64_t& word) { return std::atomic_ref(word).load(std::memory_order_acquire); }
@@ -68,8 +81,13 @@ class GpuDepot {
   virtual void follow(CudaStream stream) = 0;
   virtual void synchronize() = 0;
 
+  virtual void open(Timeout timeout) = 0;
   /// `island` is the mailbox of the island's collectives, if it has any.
-  virtual void open(const Hello& own, const double* factor_at, int index, const Mailbox* island, Timeout timeout) = 0;
+  virtual void write_hello(const Hello& own, const double* factor_at, int index, const Mailbox* island) = 0;
+  /// Returns the transfer of each one's waybill.
+  virtual std::vector<Transfer> write_waybills(std::span<const Transfer> transfers) = 0;
+  /// After those of that many transfers have crossed.
+  virtual void compare_waybills(std::size_t count) = 0;
   virtual void compare_hellos(int islands) = 0;
   virtual void combine(const Combination& combination) = 0;
   /// Either side may be in host memory, and it then blocks until the stream has got there.

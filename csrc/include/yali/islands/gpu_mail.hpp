@@ -45,6 +45,8 @@ class GpuMail {
       (is_near ? near : far).push_back(transfer);
       if (is_near) near.back().peer = islands.index_of(transfer.peer);
     }
+    if (far.size() > kMostWaybills)
+      throw InvalidArgument(join("a batch takes at most ", kMostWaybills, " messages across islands"));
     around_.crossings.guard([&] {
       if (far.empty()) return around_.island.run(near, where);
       const Gpu gpu = where.gpu.value();
@@ -60,16 +62,12 @@ class GpuMail {
 
   void cross(std::span<const Transfer> transfers, Gpu gpu, Timeout timeout) {
     connect(transfers, gpu.device, timeout);
-    std::map<int, std::vector<Transfer>> bridged;  // by ascending peers, since a bridge's first use waits for its peer
+    std::vector<Transfer> bridged;
     std::vector<Transfer> staged;
     std::vector<std::span<std::byte>> outputs;
     for (const Transfer& transfer : transfers) {
       if (!transfer.sends && transfer.is_floating) outputs.emplace_back(transfer.data, transfer.bytes);
-      if (bridges_.at(transfer.peer) == nullptr) {
-        staged.push_back(transfer);
-      } else {
-        bridged[transfer.peer].emplace_back(transfer).peer = transfer.peer > around_.rank ? 1 : 0;
-      }
+      (bridges_.at(transfer.peer) == nullptr ? staged : bridged).push_back(transfer);
     }
     GpuWatch::Line*& line = lines_[{transfers[0].peer, transfers[0].sends}];
     if (line == nullptr) line = &around_.watch.add(gpu_runtime->make_depot(gpu.device, 1, 0), {});
@@ -77,10 +75,17 @@ class GpuMail {
     depot.make_call(gpu.stream, [&](bool is_captured) {
       if (is_captured && !staged.empty()) refuse_staged_capture();
       around_.watch.expect(*line, is_captured, transfers);
-      depot.open({}, nullptr, 0, nullptr, timeout);
-      for (const auto& [peer, list] : bridged) bridges_.at(peer)->start(list, gpu);
+      depot.open(timeout);
+      const std::vector<Transfer> waybills = depot.write_waybills(bridged);
+      std::map<int, std::vector<Transfer>> lists;  // by ascending peers, since a bridge's first use waits for its peer
+      for (std::size_t i = 0; i < bridged.size(); ++i) {
+        for (const Transfer& part : {waybills[i], bridged[i]})
+          lists[part.peer].emplace_back(part).peer = part.peer > around_.rank ? 1 : 0;
+      }
+      for (const auto& [peer, list] : lists) bridges_.at(peer)->start(list, gpu);
       if (!staged.empty()) cross_through_host(staged, depot, around_.crossings, timeout, nullptr);
-      for (const auto& [peer, list] : bridged) bridges_.at(peer)->join();
+      for (const auto& [peer, list] : lists) bridges_.at(peer)->join();
+      depot.compare_waybills(bridged.size());
       depot.seal(outputs, nullptr);
     });
   }
@@ -106,10 +111,9 @@ class GpuMail {
       const std::string objection = BridgeFacts::objection(std::span(facts).first(count));
       if (!objection.empty())
         around_.advise(Advice::kStaged, "GPU messages cross through the host, because " + objection, low);
-      bridges_[peer] =
-          objection.empty()
-              ? around_.watch.add(around_.network->make_gpu_bridge(join("pair ", low, " ", high), {ranks, count}))
-              : nullptr;
+      bridges_[peer] = objection.empty()
+                           ? around_.make_bridge(join("pair ", low, " ", high), {ranks, count}, device, timeout)
+                           : nullptr;
     }
   }
 

@@ -18,6 +18,22 @@ struct GpuSurroundings {
   Crossings& crossings;
   GpuWatch& watch;
 
+  /// The bridge of these ranks, each of which is known to be making it now.
+  [[nodiscard]] GpuBridge* make_bridge(const std::string& name, std::span<const int> ranks, int device,
+                                       Timeout timeout) const {
+    GpuBridge* bridge = watch.add(network->make_gpu_bridge(name, ranks, device));
+    const auto deadline = std::chrono::steady_clock::now() + timeout;
+    home.await_gpu([&] {
+      if (bridge->is_connected()) return true;
+      const auto lost = std::ranges::find_if(ranks, [&](int peer) { return crossings.is_mate_gone(peer); });
+      if (lost != ranks.end()) throw PeerError(join("set-up (NCCL) failed on rank ", rank, ": ", describe_lost(*lost)));
+      if (std::chrono::steady_clock::now() < deadline) return false;
+      throw TimeoutError(
+          join("set-up (NCCL) failed on rank ", rank, ": timed out among ", name_ranks(ranks), quote_timeout(timeout)));
+    });
+    return bridge;
+  }
+
   /// The first rank prints it, unless its process has given such advice before.
   void advise(Advice advice, const std::string& text, int first = 0) const {
     if (Process::self().is_new(advice) && rank == first) log_line("warning: " + text);
@@ -46,7 +62,11 @@ class GpuRoute final : Means {
         if (is_captured && bridge_ == nullptr) refuse_staged_capture();
         around_.watch.expect(*line_, is_captured);
         ++calls_made_;
-        Hierarchy(*this, islands_, around_.rank, call).run();
+        depot_->open(timeout());
+        Hierarchy hierarchy(*this, islands_, around_.rank, call);
+        hierarchy.run();
+        // A stream goes on after its island has failed, and sends what it has. So the islands vouch for their data.
+        hierarchy.greet();
         depot_->seal(outputs_to_mark(call), mailbox_);
       });
     });
@@ -106,7 +126,7 @@ class GpuRoute final : Means {
     });
     islands_ =
         islands_.cut([&](const Islands::Members& members) { return all[members[0]].obstacle[0] != 0 ? 1 : kMaxRanks; });
-    choose_bridge(all);
+    choose_bridge(all, device, timeout);
     std::vector<int> proxies(islands_.count());
     for (int island = 0; island < islands_.count(); ++island) proxies[island] = islands_.proxy(island, rank);
     line_ = &around_.watch.add(std::move(depot), std::move(proxies));
@@ -115,7 +135,7 @@ class GpuRoute final : Means {
     hellos = depot_->hellos();
   }
 
-  void choose_bridge(const std::vector<Facts>& all) {
+  void choose_bridge(const std::vector<Facts>& all, int device, Timeout timeout) {
     const auto stuck = std::ranges::find_if(all, [](const Facts& facts) { return facts.obstacle[0] != 0; });
     if (stuck != all.end()) {
       why_ = join(why_, why_.empty() ? "" : "; ", stuck->obstacle);
@@ -134,7 +154,7 @@ class GpuRoute final : Means {
     if (islands_.count() == 1) return;
     std::vector<int> ranks(all.size());
     std::iota(ranks.begin(), ranks.end(), 0);
-    bridge_ = around_.watch.add(around_.network->make_gpu_bridge("collectives", ranks));
+    bridge_ = around_.make_bridge("collectives", ranks, device, timeout);
   }
 
   [[nodiscard]] std::vector<std::span<std::byte>> outputs_to_mark(const Call& call) const {
@@ -167,8 +187,14 @@ class GpuRoute final : Means {
   void combine(const Combination& combination) override { depot_->combine(combination); }
   void compare_hellos() override { depot_->compare_hellos(islands_.count()); }
 
-  void open(const Hello& own, const double* factor_at) override {
-    depot_->open(own, factor_at, islands_.island_of(around_.rank), mailbox_, timeout());
+  void write_hello(const Hello& own, const double* factor_at) override {
+    depot_->write_hello(own, factor_at, islands_.island_of(around_.rank), mailbox_);
+  }
+
+  void compare_lengths(std::span<const Transfer> planned) override {
+    std::vector<Transfer> waybills = depot_->write_waybills(planned);
+    cross(waybills);
+    depot_->compare_waybills(planned.size());
   }
 
   GpuSurroundings around_;

@@ -32,7 +32,7 @@ inline void refuse_staged_capture() {
   throw InvalidArgument("this call crosses islands through the host, so it cannot be captured in a CUDA graph");
 }
 
-/// `call` is the collective that the transfers belong to, if any. Sends that are part of none are not awaited.
+/// `call` is the collective that the transfers belong to, if any.
 inline void cross_through_host(std::span<const Transfer> on_gpu, GpuDepot& depot, Crossings& crossings, Timeout timeout,
                                const Fingerprint* call) {
   const auto copies = std::make_shared<std::vector<std::unique_ptr<std::byte[]>>>();
@@ -43,9 +43,12 @@ inline void cross_through_host(std::span<const Transfer> on_gpu, GpuDepot& depot
     transfer.data = copy;
     transfer.envelope = Envelope::internal(call != nullptr ? "GPU collective" : "GPU message", transfer.envelope.tag);
   }
-  if (call == nullptr && std::ranges::all_of(on_host, &Transfer::sends))
-    return crossings.post(on_host, timeout, [copies](const std::exception_ptr& /*error*/) {});
-  crossings.exchange(on_host, timeout, call);
+  try {
+    crossings.exchange(on_host, timeout, call);
+  } catch (const Error&) {
+    crossings.retire(copies);
+    throw;
+  }
   for (std::size_t index = 0; index < on_gpu.size(); ++index) {
     if (!on_gpu[index].sends) depot.copy(on_gpu[index].data, on_host[index].data, on_gpu[index].bytes);
   }

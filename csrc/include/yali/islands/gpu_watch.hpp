@@ -10,13 +10,14 @@ class GpuWatch {
   /// Calls that run one after the other, and write one logbook.
   struct Line {
     std::unique_ptr<GpuDepot> depot;
-    std::vector<int> peers;                          // for collectives, the proxy in each island
+    std::vector<int> peers;                          // of the open messages, or the proxy in each island
     std::optional<Transfer> message = std::nullopt;  // the latest, unless it is for collectives
     std::uint64_t queued = 0;                        // replays aside
     std::uint64_t progress = 0;
     Crossings::Clock::time_point progress_seen = Crossings::Clock::now();
     Crossings::Clock::time_point probed = {};
     bool had_lost_peer = false;
+    bool is_replayed = false;
   };
 
   GpuWatch(Island& home, int rank, Crossings& crossings) : home_(home), rank_(rank), crossings_(crossings) {}
@@ -36,6 +37,9 @@ class GpuWatch {
   /// Before a call is queued. `messages` are its transfers, unless it is a collective.
   void expect(Line& line, bool is_captured, std::span<const Transfer> messages = {}) {
     const std::lock_guard lock(mutex_);
+    line.is_replayed = line.is_replayed || is_captured;
+    if (line.message && !line.is_replayed && Logbook::read(line.depot->logbook().sealed) == line.queued)
+      line.peers.clear();
     if (!is_captured) line.queued = std::max(line.queued, Logbook::read(line.depot->logbook().sealed)) + 1;
     for (const Transfer& message : messages) {
       line.message = message;
@@ -56,6 +60,8 @@ class GpuWatch {
       const std::uint64_t objector = Logbook::read(logbook.objector);
       if (objector != 0 && logbook.theirs.has_failed == 0) {
         fail(mismatch(rank_, logbook.own.fingerprint, line.peers[objector - 1], logbook.theirs.fingerprint));
+      } else if (Logbook::read(logbook.is_disputed) != 0) {
+        fail(describe_dispute(line));
       } else if (objector != 0 && !home_.error()) {
         hear_out(line.peers[objector - 1]);
       }
@@ -99,6 +105,14 @@ class GpuWatch {
     if (!home_.error()) crossings_.spread(std::make_exception_ptr(failure));
   }
 
+  [[nodiscard]] MismatchError describe_dispute(const Line& line) const {
+    const Logbook& logbook = line.depot->logbook();
+    const auto& [bytes, tag, sender] = logbook.expected;
+    if (!line.message) return wrong_counts(logbook.own.fingerprint, rank_, sender, logbook.found.bytes, rank_, bytes);
+    return wrong_length(rank_, {false, sender, {Envelope::kMessage, tag}, nullptr, bytes}, sender,
+                        join(logbook.found.bytes, " bytes with tag ", logbook.found.tag));
+  }
+
   /// That rank's island has failed, and its account of why is on the way.
   void hear_out(int peer) {
     const auto until = Crossings::Clock::now() + std::chrono::milliseconds(500);
@@ -125,12 +139,14 @@ class GpuWatch {
     if (waited >= Timeout(kShortPatienceNs) && home_.roster().watchdog().is_interrupted()) {
       home_.abort();
     } else if (line.message && waited >= timeout) {
-      fail(timed_out(rank_, *line.message, timeout));
+      fail(line.peers.size() == 1 ? timed_out(rank_, *line.message, timeout)
+                                  : TimeoutError(join("rank ", rank_, " timed out waiting for GPU messages with ",
+                                                      name_ranks(line.peers), quote_timeout(timeout))));
     } else if (waited >= timeout + kGraceAcross) {
       std::vector<int> others = line.peers;
       std::erase(others, rank_);
       fail(timed_out_across(logbook.own.fingerprint, rank_, "the island of " + name_ranks(others), timeout));
-    } else if (line.message || Logbook::read(logbook.greeted) != opened) {
+    } else {
       probe(line, now);
     }
     return true;

@@ -22,7 +22,9 @@ class Means {
   /// Fails the call unless all of `hellos` agree with this rank's.
   virtual void compare_hellos() = 0;
   /// Puts this rank's hello in its place. If `factor_at` is given, that has the factor.
-  virtual void open(const Hello& own, const double* factor_at) = 0;
+  virtual void write_hello(const Hello& own, const double* factor_at) = 0;
+  /// Fails the call unless the peers have the same lengths for these transfers, which are not made yet.
+  virtual void compare_lengths(std::span<const Transfer> transfers) = 0;
 
   std::byte* scratch = nullptr;  // kScratchBytes
   Hello* hellos = nullptr;       // one per island
@@ -51,6 +53,24 @@ class Hierarchy {
     Hierarchy(means_, apart, rank_, call_).move_data();
   }
 
+  /// A rank's hello leaves only when its whole island has made the same call, so it speaks for all of them.
+  void greet() {
+    if (mates_ > 1) {
+      const std::vector<Range> nothing(2 * static_cast<std::size_t>(mates_));
+      means_.within_island({call_.fingerprint, {}, nothing});
+    }
+    const bool is_alone = mates_ == 1;  // otherwise the island's collective applies the factors
+    means_.write_hello({call_.fingerprint, is_alone ? call_.buffers.factor : 1, 0},
+                       is_alone ? call_.buffers.factor_at : nullptr);
+    each_other_island([&](int island) {
+      receive(islands_.proxy(island, rank_), bytes_at(means_.hellos + island), {0, sizeof(Hello)});
+      for (const int client : islands_.clients(island, rank_))
+        send(client, bytes_at(means_.hellos + island_), {0, sizeof(Hello)});
+    });
+    cross();
+    means_.compare_hellos();
+  }
+
  private:
   /// Above this, a second hop is worth sending each byte only once or twice among more than two islands.
   static constexpr std::size_t kMostInOneHop = 64 * kKiB;
@@ -62,24 +82,6 @@ class Hierarchy {
   }
 
   static std::size_t scratch_for(std::size_t boxes) { return kScratchBytes / boxes / kLine * kLine; }
-
-  /// A rank's hello leaves only when its whole island has made the same call, so it speaks for all of them.
-  void greet() {
-    if (mates_ > 1) {
-      const std::vector<Range> nothing(2 * static_cast<std::size_t>(mates_));
-      means_.within_island({call_.fingerprint, {}, nothing});
-    }
-    const bool is_alone = mates_ == 1;  // otherwise the island's collective applies the factors
-    means_.open({call_.fingerprint, is_alone ? call_.buffers.factor : 1, 0},
-                is_alone ? call_.buffers.factor_at : nullptr);
-    each_other_island([&](int island) {
-      receive(islands_.proxy(island, rank_), bytes_at(means_.hellos + island), {0, sizeof(Hello)});
-      for (const int client : islands_.clients(island, rank_))
-        send(client, bytes_at(means_.hellos + island_), {0, sizeof(Hello)});
-    });
-    cross();
-    means_.compare_hellos();
-  }
 
   void move_data() {
     const auto ranks = static_cast<std::size_t>(islands_.ranks());
@@ -209,6 +211,16 @@ class Hierarchy {
 
   /// Every part has one reader, so it goes straight there.
   void deal(std::span<const Range> received, std::span<const Range> sent) {
+    if (call_.fingerprint.collective == Collective::kAlltoallv) {
+      std::vector<Transfer> planned;
+      each_other_island([&](int island) {
+        for (const int peer : islands_.lists()[island]) {
+          for (const bool sends : {false, true})
+            planned.push_back({sends, peer, {}, nullptr, (sends ? sent : received)[peer].bytes});
+        }
+      });
+      means_.compare_lengths(planned);
+    }
     each_other_island([&](int island) {
       for (const int peer : islands_.lists()[island]) {
         receive(peer, recv_, received[peer]);

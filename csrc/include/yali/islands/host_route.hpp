@@ -35,7 +35,7 @@ class HostRoute final : Means {
   /// Lets a running call end.
   void close() {
     const std::lock_guard lock(calls_);
-    scratch_.reset();
+    crossings_.retire(std::shared_ptr(std::move(scratch_)));
   }
 
  private:
@@ -58,9 +58,23 @@ class HostRoute final : Means {
                                                                                                 task.bytes, task.out);
   }
 
-  void open(const Hello& own, const double* factor_at) override {
+  void write_hello(const Hello& own, const double* factor_at) override {
     Hello& slot = hellos_[islands_.island_of(rank_)] = own;
     if (factor_at != nullptr) slot.factor = *factor_at;
+  }
+
+  void compare_lengths(std::span<const Transfer> planned) override {
+    std::vector<std::size_t> lengths;
+    lengths.reserve(planned.size());
+    std::vector<Transfer> transfers;
+    for (const Transfer& transfer : planned)
+      transfers.push_back(
+          {transfer.sends, transfer.peer, {}, bytes_at(&lengths.emplace_back(transfer.bytes)), sizeof(std::size_t)});
+    cross(transfers);
+    for (std::size_t i = 0; i < planned.size(); ++i) {
+      if (lengths[i] != planned[i].bytes)
+        throw wrong_counts(call_, rank_, planned[i].peer, lengths[i], rank_, planned[i].bytes);
+    }
   }
 
   void compare_hellos() override {

@@ -23,6 +23,8 @@ class Passage {
 class GpuBridge {
  public:
   virtual ~GpuBridge() = default;
+  /// It connects in the background. Throws if that has failed.
+  virtual bool is_connected() = 0;
   /// Queues the transfers after the work of the caller's stream, which then waits for them at join().
   /// They match by order. Peers are numbered among the bridge's ranks.
   virtual void start(std::span<const Transfer> transfers, Gpu gpu) = 0;
@@ -51,6 +53,9 @@ class Network {
   [[nodiscard]] virtual bool takes_threads() const = 0;
   virtual std::unique_ptr<Passage> start(const Transfer& transfer) = 0;
 
+  /// Takes memory that passages have used, and keeps it if an abandoned one may still touch it.
+  virtual void retire(const std::shared_ptr<void>& /*buffers*/) {}
+
   // Any thread may call these three, and none of them blocks.
 
   /// Makes the group's failure known to all ranks. The first announcement stands.
@@ -62,7 +67,8 @@ class Network {
 
   virtual GpuReach gpu_reach() { return GpuReach::kNone; }
   /// `ranks` ascend, and each of them calls it with the same `name`.
-  virtual std::unique_ptr<GpuBridge> make_gpu_bridge(const std::string& /*name*/, std::span<const int> /*ranks*/) {
+  virtual std::unique_ptr<GpuBridge> make_gpu_bridge(const std::string& /*name*/, std::span<const int> /*ranks*/,
+                                                     int /*device*/) {
     return nullptr;
   }
 

@@ -92,6 +92,12 @@ inline MismatchError mismatch(int witness, const Fingerprint& own, int other, co
                             describe(theirs) == describe(own) ? " with other counts or another algorithm" : ""));
 }
 
+inline MismatchError wrong_counts(const Fingerprint& call, int rank, int sender, std::size_t sent, int receiver,
+                                  std::size_t expected) {
+  return MismatchError(join(describe(call), " failed on rank ", rank, ": rank ", sender, " sends ", sent,
+                            " bytes to rank ", receiver, ", which expects ", expected));
+}
+
 [[noreturn]] inline void raise(const Report& report, int rank) {
   const std::string call = describe(report.mine);
   const int witness = report.notice.witness;
@@ -108,8 +114,8 @@ inline MismatchError mismatch(int witness, const Fingerprint& own, int other, co
     case Cause::kMismatch:
       throw mismatch(witness, report.mismatch[0], report.notice.other, report.mismatch[1]);
     case Cause::kCounts:
-      throw MismatchError(join(failed, "rank ", int{report.notice.other}, " sends ", report.mismatch[1].count,
-                               " bytes to rank ", witness, ", which expects ", report.mismatch[0].count));
+      throw wrong_counts(report.mine, rank, report.notice.other, report.mismatch[1].count, witness,
+                         report.mismatch[0].count);
     case Cause::kOverlap:
       throw MismatchError(join(failed, "two calls of the group ran at once on rank ", witness,
                                ". Order a CUDA graph's replay after the group's earlier calls, and before its next"));

@@ -1,0 +1,65 @@
+// Ranks that MPI has to carry between. The suites of one island run across islands too; see with_mpi.cmake.
+#include "world.hpp"
+
+namespace yali::test {
+namespace {
+
+bool is_one_island() { return !world().state().group->is_spread(); }
+
+TEST(Islands, ErrorsCrossAndSpareOtherCommunicators) {
+  if (is_one_island()) GTEST_SKIP() << "needs several islands";
+  const bool is_last = world().rank() == world().size() - 1;
+  std::vector<float> data(100);
+  {
+    MPIComm comm(MPI_COMM_WORLD, kPatience);
+    expect_error<MismatchError>("all_reduce(99 x float32, sum)",
+                                [&] { allreduce(comm, in_place, data.data(), is_last ? 99 : 100); });
+  }
+  {
+    MPIComm comm(MPI_COMM_WORLD, kPatience);
+    barrier(comm);
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (is_last) comm.abort();
+    expect_error<AbortError>(detail::join("rank ", comm.size() - 1, " aborted the group"), [&] { barrier(comm); });
+  }
+  {
+    MPIComm comm(MPI_COMM_WORLD, kPatience);
+    barrier(comm);
+    if (!is_last) {
+      expect_error<TimeoutError>(detail::join("waiting for rank ", comm.size() - 1),
+                                 [&] { barrier(comm, {.timeout = std::chrono::milliseconds(300)}); });
+    }
+    MPI_Barrier(MPI_COMM_WORLD);
+  }
+  int one = 1;
+  allreduce(world(), in_place, &one, 1);
+  EXPECT_EQ(one, world().size());
+}
+
+TEST(Islands, AnMpiWithoutThreadsTakesOnlyBlockingCalls) {
+  int level = 0;
+  MPI_Query_thread(&level);
+  if (is_one_island() || level == MPI_THREAD_MULTIPLE) GTEST_SKIP() << "needs several islands, and MPI without threads";
+  Comm& comm = world();
+  std::vector<int> mine{comm.rank()};
+  std::vector<int> theirs{-1};
+  expect_error<InvalidArgument>("MPI_THREAD_MULTIPLE", [&] { allreduce(comm, mine, theirs, {.async = true}); });
+  expect_error<InvalidArgument>("MPI_THREAD_MULTIPLE", [&] { send(comm, mine, 0, {.async = true}); });
+  sendrecv(comm, mine, 1 - comm.rank(), theirs, 1 - comm.rank());
+  EXPECT_EQ(theirs[0], 1 - comm.rank());
+}
+
+TEST(Islands, ACountPastTwoToThe31IsSplitForMpi) {
+  if (is_one_island() || world().size() != 2) GTEST_SKIP() << "needs two islands of one rank";
+  constexpr std::size_t kCount = (std::size_t{1} << 31) + 5;
+  constexpr std::size_t kStep = 4099;
+  std::vector<std::uint8_t> data(kCount);
+  const auto mark = [](std::size_t index) { return static_cast<std::uint8_t>(index % 101 + 1); };
+  for (std::size_t back = 1; world().rank() == 0 && back <= kCount; back += kStep) data[kCount - back] = mark(back);
+  broadcast(world(), data, 0);
+  allreduce(world(), in_place, data);
+  for (std::size_t back = 1; back <= kCount; back += kStep) ASSERT_EQ(data[kCount - back], 2 * mark(back)) << back;
+}
+
+}  // namespace
+}  // namespace yali::test
