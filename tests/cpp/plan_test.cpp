@@ -97,7 +97,7 @@ TEST(Plan, BeforeANormALaneTakesWholeRowsOrAnEvenPieceOfOne) {
 
 TEST(Plan, LargeMessagesTakeTwoHopsOverLinks) {
   for (std::uint32_t ranks = 3; ranks <= kMaxDeviceRanks; ++ranks) {
-    const auto [layout, tuning] = device_setting(ranks, {kMultiprocessors, kResident, 1, false});
+    const auto [layout, tuning, most_waiting] = device_setting(ranks, {kMultiprocessors, kResident, 1, false});
     EXPECT_TRUE(choose_plan(call_of(Collective::kAllreduce, 1 << 20), layout, tuning).two_hops);
     EXPECT_TRUE(choose_plan(call_of(Collective::kBroadcast, 1 << 20), layout, tuning).two_hops);
   }

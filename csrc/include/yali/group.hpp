@@ -16,7 +16,10 @@ class Group {
       : Group(Survey(std::move(bootstrap), bounded(options.timeout), parent), options, std::move(network)) {}
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
-  ~Group() { close(); }
+  ~Group() {
+    close();
+    for (Island* island : {&home_, &gpu_island_}) island->on_failure(nullptr);
+  }
 
   [[nodiscard]] bool is_forked_copy() const { return home_.is_forked_copy(); }
   void check_not_forked() const { home_.check_not_forked(); }
@@ -212,6 +215,7 @@ class Group {
                                : nullptr),
         home_(found(survey_.islands, survey_.introductions, "board"), ranks_on_machine_) {
     if (piece_) piece_->mark_raised();  // its errors are raised as the home's
+    for (Island* island : {&home_, &gpu_island_}) island->on_failure([this] { gpu_watch_.call_off(); });
     gpu_route_.explain(survey_.why_on_gpu);
     if (is_spread()) {
       survey_.everyone->is_impatient = [this] { return home_.roster().is_impatient(); };
@@ -226,7 +230,7 @@ class Group {
     if (logs_host_)
       log_line(join("info: rank ", rank(), " of ", size(), ": islands ", list_islands(islands().lists())));
     home_.roster().watchdog().each_round([this] {
-      if (!may_cross_) return;
+      if (!is_spread_on_gpu_ && gpu_watch_.is_empty()) return;
       look_at_gpu();
       crossings_.tend(gpu_watch_.tend());
     });

@@ -147,6 +147,13 @@ class Island {
     return verdict_.error();
   }
 
+  /// `alarm` is then called as the island fails, before any use of CUDA, and must not use the island. CUDA can hold up
+  /// a launch until the running kernels have ended, as it does while it loads a kernel for another thread.
+  void on_failure(std::function<void()> alarm) {
+    const std::lock_guard lock(state_);
+    on_failure_ = std::move(alarm);
+  }
+
   /// Whether a call has failed that the program may take for done.
   [[nodiscard]] bool has_lost_result() {
     const std::lock_guard lock(state_);
@@ -368,6 +375,7 @@ class Island {
     // A wait that was cut short has been given up on purpose.
     if (roster_.is_impatient() && holds<AbortError>(failure)) verdict_.mark_raised();
     verdict_.fail(roster_.board().settle(failure));
+    if (on_failure_) on_failure_();
     roster_.meeting().abort();
     messenger_.abort();
     if (gpu_messenger_) gpu_messenger_->alarms().request_abort();
@@ -387,6 +395,7 @@ class Island {
   std::atomic<bool> closed_ = false;
   std::mutex state_;  // never held while waiting for a peer
   Verdict verdict_;
+  std::function<void()> on_failure_;
   bool failed_on_gpu_ = false;
   std::mutex gpu_messages_;
   std::unique_ptr<GpuMessenger> gpu_messenger_;  // changes only under both `gpu_messages_` and `state_`

@@ -105,6 +105,7 @@ class Crossings {
 
   /// On the watchdog's thread. `is_gpu_waiting`: a GPU call has made no progress for kLongWait.
   void tend(bool is_gpu_waiting) {
+    if (const std::exception_ptr of_mate = home_.roster().board().failure()) spread(of_mate);
     if (pass_on_failure()) return;
     const Clock::time_point now = Clock::now();
     std::exception_ptr failure;
@@ -118,7 +119,6 @@ class Crossings {
     if (!is_waiting) return;
     const std::optional<std::string> news = network_ == nullptr ? std::nullopt : network_->listen();
     if (news) failure = Settled::decode(*news).exception();
-    if (const std::exception_ptr of_mate = home_.roster().board().failure()) failure = of_mate;
     if (failure) spread(failure);
   }
 

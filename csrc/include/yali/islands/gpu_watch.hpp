@@ -25,12 +25,12 @@ class GpuWatch {
   // What is added lives until close().
 
   Line& add(std::unique_ptr<GpuDepot> depot, std::vector<int> peers) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_, members_);
     return lines_.emplace_back(Line{std::move(depot), std::move(peers)});
   }
 
   GpuBridge* add(std::unique_ptr<GpuBridge> bridge) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_, members_);
     return bridges_.emplace_back(std::move(bridge)).get();
   }
 
@@ -49,7 +49,7 @@ class GpuWatch {
 
   [[nodiscard]] bool is_empty() {
     const std::lock_guard lock(mutex_);
-    return lines_.empty();
+    return lines_.empty() && bridges_.empty();
   }
 
   /// Fails the group if a logbook gives cause, and ends the GPU's waits if it has failed.
@@ -68,7 +68,12 @@ class GpuWatch {
       if (const std::exception_ptr error = Logbook::read(logbook.spoilt) != 0 ? home_.error() : nullptr)
         home_.fail_on_gpu(error);
     }
-    if (!home_.error()) return;
+    if (home_.error()) call_off();
+  }
+
+  /// Ends the GPU's waits for other islands. It uses neither CUDA nor the island.
+  void call_off() {
+    const std::lock_guard lock(members_);
     // First, so that a call whose transfers are cut short is marked.
     for (Line& line : lines_) line.depot->logbook().alarms.request_abort();
     for (const auto& bridge : bridges_) bridge->abort();
@@ -93,10 +98,11 @@ class GpuWatch {
     } catch (const Error&) {  // the context is gone, and its kernels with it
     }
     look();
-    std::unique_lock lock(mutex_);
-    const std::list<Line> lines = std::exchange(lines_, {});
-    const std::vector<std::unique_ptr<GpuBridge>> bridges = std::exchange(bridges_, {});
-    lock.unlock();
+    std::list<Line> lines;  // freed outside the locks
+    std::vector<std::unique_ptr<GpuBridge>> bridges;
+    const std::scoped_lock lock(mutex_, members_);
+    lines.swap(lines_);
+    bridges.swap(bridges_);
   }
 
  private:
@@ -168,6 +174,7 @@ class GpuWatch {
   int rank_;
   Crossings& crossings_;
   std::mutex mutex_;
+  std::mutex members_;  // the two lists change only under both
   std::list<Line> lines_;
   std::vector<std::unique_ptr<GpuBridge>> bridges_;
 };

@@ -31,7 +31,10 @@ class GpuBridge {
   virtual void join() = 0;
   // Any thread.
   virtual bool has_failed() = 0;
+  /// It does not wait. The transfers end kTimeToWarn later, when no island mate can take what they leave for a result.
   virtual void abort() = 0;
+
+  static constexpr std::chrono::milliseconds kTimeToWarn{150};
 };
 
 /// Which ranks a process can use a GpuBridge with.
