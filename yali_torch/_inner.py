@@ -44,12 +44,16 @@ def _address_towards(store: dist.Store) -> str | None:
 
 
 def _hostname_is_reachable() -> bool:
-    """Gloo listens on the address of the host's name, which many systems map to the loopback device."""
-    try:
-        addresses = socket.getaddrinfo(socket.gethostname(), None)
-    except OSError:
-        return False
-    return not ipaddress.ip_address(addresses[0][4][0]).is_loopback
+    """Gloo listens on the first address of the host's name that it can bind, or else on the loopback device.
+
+    Many systems map the name to that device, and a container may have the name of its machine without the address.
+    """
+    with suppress(OSError):
+        for family, kind, _, _, address in socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.bind(address)
+                return not ipaddress.ip_address(address[0]).is_loopback
+    return False
 
 
 def make_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
