@@ -4,12 +4,25 @@ Importing this package checks that it was built for the running PyTorch, and reg
 even where TORCH_DEVICE_BACKEND_AUTOLOAD=0 keeps PyTorch from doing so.
 """
 
-from _yali_torch_autoload import register as _register
-from yali_torch._extension import extension as _loaded
-from yali_torch._info import info
-from yali_torch._rms_norm import all_reduce_rms_norm
+import sys as _sys
 
 __all__ = ["all_reduce_rms_norm", "info"]
-__version__: str = _loaded.version
 
-_register()
+
+def _is_starting_the_doctor() -> bool:
+    """`python -m` imports a module's package first, and until then sys.argv has "-m" in the module's place."""
+    if _sys.argv[:1] != ["-m"] or len(_sys.argv) > len(_sys.orig_argv):
+        return False
+    return _sys.orig_argv[-len(_sys.argv)].removeprefix("-m") in ("yali_torch", "yali_torch._doctor.survey")
+
+
+# The doctor has to outlive a PyTorch or an extension that raises, or crashes, as it loads.
+if not _is_starting_the_doctor():
+    from _yali_torch_autoload import register as _register
+    from yali_torch._extension import extension as _loaded
+    from yali_torch._info import info
+    from yali_torch._rms_norm import all_reduce_rms_norm
+
+    __version__: str = _loaded.version
+
+    _register()

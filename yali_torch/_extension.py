@@ -7,10 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-REBUILD = (
-    "Rebuild it from Yali's source folder with\n"
-    "    pip install --no-build-isolation --no-deps --no-cache-dir --force-reinstall ."
-)
+from yali_torch._rebuild import REBUILD
 
 
 def _interface(version: str) -> str:
