@@ -4,7 +4,7 @@ PREPARE := $(PYTHON) tools/prepare.py
 CXX_FILES = $(shell find csrc tests examples benchmarks -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test test-cpp test-python test-torch bench lint format clean
+.PHONY: run test test-cpp test-python test-torch bench report lint format clean
 .NOTPARALLEL:
 
 run:
@@ -31,6 +31,10 @@ test-torch:
 bench:
 	@$(PREPARE) matplotlib tqdm
 	$(BIN)/python benchmarks/collectives.py $(ARGS)
+
+report:
+	@$(PREPARE) pytest matplotlib tqdm $(if $(shell command -v mpirun),mpi4py)
+	$(BIN)/python tools/report.py $(ARGS)
 
 lint:
 	@$(PREPARE) ruff mypy matplotlib tqdm
