@@ -8,7 +8,7 @@ import pytest
 import torch
 from programs import ROOT, python
 
-from yali_torch._doctor import gpus, install, trial
+from yali_torch._doctor import children, gpus, install, trial
 
 REBUILD = "pip install --no-build-isolation --no-deps"
 WITHOUT_GPUS = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
@@ -122,3 +122,8 @@ def test_a_build_without_kernels_is_a_problem_only_beside_a_gpu():
     build = {"version": "1", "file": "/a/_C.so", "cuda_refusal": "yali: nvcc was not found"}
     alone, beside = (install.build(build, {"finds_yali": True}, has_gpus) for has_gpus in (False, True))
     assert (alone.status, beside.status) == ("ok", "problem") and "nvcc was not found" in beside.summary
+
+
+def test_the_system_programs_are_asked_without_what_is_preloaded_for_python(monkeypatch):
+    monkeypatch.setenv("LD_PRELOAD", "libm.so.6")
+    assert children.output_of("sh", "-c", 'echo "[$LD_PRELOAD]"') == "[]"

@@ -27,7 +27,8 @@ def private_mps(ranks: int) -> Iterator[bool]:
         yield _PIPES in os.environ
         return
     with tempfile.TemporaryDirectory(prefix="yali-mps-") as folder:
-        environment = {**os.environ, _PIPES: folder, _LOGS: folder}
+        # A preloaded NCCL is of no use to the daemon, and may keep it from starting.
+        environment = {**os.environ, _PIPES: folder, _LOGS: folder, "LD_PRELOAD": ""}
         if subprocess.run([_CONTROL, "-d"], env=environment, timeout=60, check=False).returncode != 0:
             yield False
             return

@@ -89,9 +89,12 @@ def run_modules(commands: list[list[str]], seconds: float, variables: Mapping[st
 
 def output_of(*command: str) -> str:
     """Empty if the program is absent, fails or hangs."""
+    # An NCCL that is preloaded for Python may need a newer C++ library than the system's programs get.
+    environment = {**os.environ, "LD_PRELOAD": ""}
     try:
-        return subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=20, check=True
-        ).stdout.strip()
+        output = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, timeout=20, check=True
+        ).stdout
+        return output.decode(errors="replace").strip()
     except (OSError, subprocess.SubprocessError):
         return ""

@@ -55,5 +55,5 @@ def mpi(survey: Facts) -> Finding:
         return Finding("MPI", "problem", f"Loading its library fails. {facts['error']}", remedy, facts)
     if facts["library"] and facts["mpirun"]:
         return Finding("MPI", "ok", f"{facts['mpirun']}, {facts['library']}", facts=facts)
-    missing = "mpirun" if facts["library"] else "MPI library"
+    missing = "working mpirun" if facts["library"] else "MPI library"
     return Finding("MPI", "note", f'There is no {missing}. Only init_method="mpi://" needs one.', remedy, facts)
