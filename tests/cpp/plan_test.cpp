@@ -58,7 +58,7 @@ TEST(Layout, CpuRanksTakeOnlyCoresThatNoOtherNeeds) {
 }
 
 TEST(Plan, CoversTheMessageWithinTheBoxes) {
-  for (const auto& [layout, tuning] : all_settings()) {
+  for (const auto& [layout, tuning, most_waiting] : all_settings()) {
     for (const Collective collective : {Collective::kAllreduce, Collective::kBroadcast, Collective::kAllgather}) {
       for (std::size_t bytes = 0; bytes < std::size_t{1} << 40; bytes += bytes / 16 + 1) {
         const Plan plan = choose_plan(call_of(collective, bytes), layout, tuning);
@@ -74,7 +74,7 @@ TEST(Plan, CoversTheMessageWithinTheBoxes) {
 }
 
 TEST(Plan, BeforeANormALaneTakesWholeRowsOrAnEvenPieceOfOne) {
-  for (const auto& [layout, tuning] : all_settings()) {
+  for (const auto& [layout, tuning, most_waiting] : all_settings()) {
     if (layout.flash_box == kHostFlashBox) continue;
     for (const std::uint32_t units : {1, 3, 16, 28, 127, 128}) {
       for (std::size_t rows = 1; rows < 1 << 22; rows += rows / 8 + 1) {
