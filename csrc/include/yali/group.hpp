@@ -225,7 +225,7 @@ class Group {
       };
       around_.advise(Advice::kIslands,
                      join("the group's ", size(), " ranks form ", islands().count(),
-                          " islands, and calls between them go through ", network_name_, ": ", survey_.why));
+                          " islands, and CPU calls between them go through ", network_name_, ": ", survey_.why));
     }
     if (logs_host_)
       log_line(join("info: rank ", rank(), " of ", size(), ": islands ", list_islands(islands().lists())));

@@ -81,8 +81,7 @@ class Channels {
   void ring(int rank) {
     Inbox& theirs = inbox(rank);
     std::atomic_ref(theirs.rings).fetch_add(1);
-    if (std::atomic_ref(theirs.asleep).load() != 0)
-      syscall(SYS_futex, &theirs.rings, FUTEX_WAKE, 1, nullptr, nullptr, 0);
+    if (std::atomic_ref(theirs.asleep).load() != 0) cpu::wake_one(&theirs.rings);
   }
 
   void unmap() {
@@ -96,9 +95,8 @@ class Channels {
   /// Returns early if the bell has rung since it stood at `rings`.
   void sleep(std::uint32_t rings, long nanoseconds) {
     Inbox& mine = inbox(roster_.rank());
-    const timespec longest{.tv_sec = 0, .tv_nsec = nanoseconds};
     std::atomic_ref(mine.asleep).store(1);
-    syscall(SYS_futex, &mine.rings, FUTEX_WAIT, rings, &longest, nullptr, 0);
+    cpu::sleep_while(&mine.rings, rings, std::chrono::nanoseconds(nanoseconds));
     std::atomic_ref(mine.asleep).store(0);
   }
 

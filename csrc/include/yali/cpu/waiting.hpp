@@ -1,14 +1,12 @@
 // How a CPU lane waits: it spins briefly, then yields, then sleeps on a futex that its peers ring.
 #pragma once
 
-#include <linux/futex.h>
 #include <sched.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include <atomic>
 #include <chrono>
 
+#include "yali/cpu/futex.hpp"
 #include "yali/protocol/failure.hpp"
 
 namespace yali::detail::cpu {
@@ -50,20 +48,19 @@ inline void wake_sleepers(const Link& link) {
   for (int turn = 1; turn < link.ranks(); ++turn) {
     std::uint32_t& word = link.state(link.peer(turn)).asleep;
     const std::atomic_ref asleep(word);
-    if (asleep.load(std::memory_order_relaxed) != 0 && asleep.exchange(0, std::memory_order_relaxed) != 0) {
-      syscall(SYS_futex, &word, FUTEX_WAKE, 1, nullptr, nullptr, 0);
-    }
+    if (asleep.load(std::memory_order_relaxed) != 0 && asleep.exchange(0, std::memory_order_relaxed) != 0)
+      wake_one(&word);
   }
 }
 
 template <class Ready>
 void sleep_unless(const Link& link, Ready ready) {
   // Nobody rings for a deadline, an abort or a notice, so a sleep is short.
-  constexpr timespec kLongestSleep{.tv_sec = 0, .tv_nsec = 20'000'000};
+  constexpr std::chrono::milliseconds kLongestSleep{20};
   std::uint32_t& word = link.state(link.rank()).asleep;
   std::atomic_ref(word).store(1, std::memory_order_relaxed);
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  if (!ready()) syscall(SYS_futex, &word, FUTEX_WAIT, 1, &kLongestSleep, nullptr, 0);
+  if (!ready()) sleep_while(&word, 1, kLongestSleep);
   std::atomic_ref(word).store(0, std::memory_order_relaxed);
 }
 

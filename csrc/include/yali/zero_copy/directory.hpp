@@ -1,14 +1,11 @@
 // The host memory in which a rank asks its peers to map and unmap its segments, and they answer.
 #pragma once
 
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include <atomic>
 #include <chrono>
 #include <vector>
 
+#include "yali/cpu/futex.hpp"
 #include "yali/zero_copy/driver.hpp"
 
 namespace yali::detail {
@@ -29,14 +26,11 @@ struct Directory {
 
   void ring() {
     ++bell;
-    syscall(SYS_futex, &bell, FUTEX_WAKE, 1, nullptr, nullptr, 0);
+    cpu::wake_one(&bell);
   }
 
   /// Unless it has rung since `bell` was `heard`.
-  void sleep(std::uint32_t heard, std::chrono::milliseconds longest) {
-    const timespec time{.tv_sec = longest.count() / 1000, .tv_nsec = longest.count() % 1000 * 1'000'000};
-    syscall(SYS_futex, &bell, FUTEX_WAIT, heard, &time, nullptr, 0);
-  }
+  void sleep(std::uint32_t heard, std::chrono::milliseconds longest) { cpu::sleep_while(&bell, heard, longest); }
 };
 
 /// Every rank's, as this process addresses them. Null for a rank that had already left.
