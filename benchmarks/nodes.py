@@ -71,7 +71,7 @@ def measure_row(clock: Clock, groups: dict[str, Any], dtype_name: str, size: int
 def run_rank(arguments: argparse.Namespace, results: Path) -> None:
     pin_to_own_cores(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     dist.init_process_group("yali", timeout=TIMEOUT)
-    groups = {"yali": dist.new_group(backend="yali", timeout=TIMEOUT)}
+    groups: dict[str, Any] = {"yali": dist.new_group(backend="yali", timeout=TIMEOUT)}
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=two_nodes.LINK):  # Yali finds the link by itself
         groups["peer"] = dist.new_group(backend="gloo", timeout=TIMEOUT)
     clock = Clock(torch.device("cpu"), arguments.batches, arguments.batch_ms / 1e3)

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import Ranks, before_rank_0, meet, new_group
+from test_messages import exchange
 
 
 def host_workspaces():
@@ -152,13 +153,20 @@ def test_eight_ranks_make_progress_on_two_cores(ranks):
 def _late_after_a_matrix_product(rank, size, device):
     """Hopper's products need clusters of empty multiprocessors, which the waiting ranks must leave."""
     matrix = torch.ones(4096, 4096, dtype=torch.bfloat16, device=device)
-    dist.all_reduce(tensor := (matrix @ matrix).float())
-    torch.cuda.synchronize()
-    with before_rank_0("waiting"):
-        if rank == 0:
-            assert (matrix @ matrix)[0, 0].item() == 4096
-        dist.all_reduce(tensor)
-    assert tensor.eq(4096 * size * size).all()
+    tensor = (matrix @ matrix).float()
+    inbox = {peer: torch.empty_like(tensor) for peer in ([0] if rank else range(1, size))}
+
+    def swap_with_rank_0():
+        exchange([(tensor, peer) for peer in inbox], [(received, peer) for peer, received in inbox.items()])
+
+    for name, call in (("collective", lambda: dist.all_reduce(tensor)), ("messages", swap_with_rank_0)):
+        call()
+        torch.cuda.synchronize()
+        with before_rank_0(name):
+            if rank == 0:
+                assert (matrix @ matrix)[0, 0].item() == 4096
+            call()
+    assert all(result.eq(4096 * size * size).all() for result in (tensor, *inbox.values()))
 
 
 @pytest.mark.gpu

@@ -20,7 +20,8 @@ __global__ void open_kernel(Logbook* logbook, std::uint64_t timeout_ns) {
 
 template <class = void>
 __global__ void hello_kernel(Logbook* logbook, Hello* slot, Hello own, const double* factor_at, const Mailbox* island) {
-  if (factor_at != nullptr) own.factor = *static_cast<const volatile double*>(factor_at);
+  if (factor_at != nullptr)
+    own.factor = bits_as<double>(Memory::load(*reinterpret_cast<const std::uint64_t*>(factor_at)));
   own.has_failed =
       has_failed(island) || Memory::load(logbook->alarms.abort) != 0 || Memory::load(logbook->is_disputed) != 0 ? 1 : 0;
   *slot = own;

@@ -37,7 +37,7 @@ class Pairing {
     GpuBudget budget = budget_of(gpus, roster_.config());
     // Two ranks on one GPU may be a sign that all are.
     if (budget.shared) budget.tenants = std::max(budget.tenants, facts.ranks_on_machine);
-    pair.resident_blocks = budget.blocks_per_call();
+    pair.resident_blocks = std::min(budget.blocks_per_call(), budget.most_waiting_blocks());
     try {
       const auto agree = [&](const std::string& topic, auto step) { return swap(topic, step()); };
       pair.path.find(parties, me_, device, roster_.config().transport, agree,
