@@ -145,8 +145,8 @@ class GpuRoute final : Means {
     } else if (around_.islands.count() > 1 && &around_.island != &around_.home) {
       around_.advise(Advice::kGpuIslands, join("the group's GPUs form ", islands_.count(), " islands, because ", why_));
     }
-    std::vector<BridgeFacts> facts;
-    for (const Facts& rank : all) facts.push_back(rank.bridge);
+    std::vector<BridgeFacts> facts(all.size());
+    std::ranges::transform(all, facts.begin(), &Facts::bridge);
     if (const std::string objection = BridgeFacts::objection(facts); !objection.empty()) {
       why_ += "; data crosses through the host, because " + objection;
       return around_.advise(Advice::kStaged, "GPU data crosses between islands through the host, because " + objection);
