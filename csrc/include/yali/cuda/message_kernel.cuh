@@ -307,25 +307,28 @@ __global__ void __launch_bounds__(kMovers, kBlocksPerMultiprocessor)
   for (std::uint32_t index = channel.first; index < channel.first + channel.count; ++index) {
     const Batch::Item& item = batch.items[index];
     const std::uint32_t warps = channel.blocks * kMoverWarps;
+    const std::uint32_t first = threadIdx.x / kWarp * channel.blocks + blockIdx.x;
+    const auto piece_of = [&](std::size_t chunk) {
+      return Range{0, item.label.bytes}.cut(chunk * item.chunk_bytes, item.chunk_bytes);
+    };
     std::uint32_t moved_lanes = 0;  // a bit for each of this warp's lanes
     // An empty message still takes a slot of lane 0, for its label.
-    for (std::size_t chunk = threadIdx.x / kWarp * channel.blocks + blockIdx.x;
-         chunk * item.chunk_bytes < item.label.bytes || chunk == 0; chunk += warps) {
+    for (std::size_t chunk = first; ok && (chunk * item.chunk_bytes < item.label.bytes || chunk == 0); chunk += warps) {
       const std::uint32_t lane = chunk & (batch.lanes - 1);
       const std::uint32_t bit = 1U << (lane >> (__ffs(static_cast<int>(warps)) - 1));
       if ((moved_lanes & bit) != 0) continue;
-      const Piece piece = Range{0, item.label.bytes}.cut(chunk * item.chunk_bytes, item.chunk_bytes);
-      if (ok) {
-        Handover handover(batch, channel, lane, item.label);
-        const bool opens = item.may_run_direct && chunk == lane;
-        const Outcome outcome =
-            channel.sends ? handover.send(item, piece, opens) : handover.receive(item, piece, opens);
-        ok = outcome != Outcome::kFailed;
-        if (outcome == Outcome::kMovedLane) moved_lanes |= bit;
-      }
-      if (!ok && !channel.sends && item.is_floating) {
-        fill_with_nans(item.data + piece.offset, piece.bytes, threadIdx.x % kWarp, kWarp);
-      }
+      const Piece piece = piece_of(chunk);
+      Handover handover(batch, channel, lane, item.label);
+      const bool opens = item.may_run_direct && chunk == lane;
+      const Outcome outcome = channel.sends ? handover.send(item, piece, opens) : handover.receive(item, piece, opens);
+      ok = outcome != Outcome::kFailed;
+      if (outcome == Outcome::kMovedLane) moved_lanes |= bit;
+    }
+    if (ok || channel.sends || !item.is_floating) continue;
+#pragma unroll 1
+    for (std::size_t chunk = first; chunk * item.chunk_bytes < item.label.bytes; chunk += warps) {
+      const Piece piece = piece_of(chunk);
+      fill_with_nans(item.data + piece.offset, piece.bytes, threadIdx.x % kWarp, kWarp);
     }
   }
 }
