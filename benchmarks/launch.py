@@ -30,6 +30,7 @@ def make_parser(description: str | None, ranks: list[int], batch_ms: float = 10)
     parser.add_argument("--nccl", type=Path, metavar="LIBNCCL_SO", help="use this library instead of PyTorch's")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="folder for the results")
     parser.add_argument("--check-targets", action="store_true", help="exit with status 1 if a target is missed")
+    parser.set_defaults(multiplies_matrices=False)
     return parser
 
 
@@ -58,6 +59,9 @@ def peer_settings(arguments: argparse.Namespace, ranks_per_gpu: int) -> dict[str
     if ranks_per_gpu > 1:
         settings |= {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
         settings["NCCL_MAX_CTAS"] = str(128 // ranks_per_gpu)  # as many blocks as can be resident together
+    if ranks_per_gpu > 2 and arguments.multiplies_matrices:
+        # With more, NCCL's waiting blocks leave a late rank's product no empty multiprocessors, and it hangs.
+        settings |= {"NCCL_MAX_CTAS": str(64 // ranks_per_gpu), "NCCL_CGA_CLUSTER_SIZE": "0"}
     settings = {name: os.environ.get(name, value) for name, value in settings.items()}
     if arguments.nccl:
         settings["LD_PRELOAD"] = f"{arguments.nccl.resolve()} {os.environ.get('LD_PRELOAD', '')}".strip()

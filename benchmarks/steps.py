@@ -131,6 +131,7 @@ def measure(bench: Bench) -> dict[str, Any]:
 def parse_arguments() -> argparse.Namespace:
     parser = launch.make_parser(__doc__, ranks=[2], batch_ms=200)
     parser.add_argument("--steps", nargs="+", choices=["ddp", "fsdp2", "decode"], default=["ddp", "fsdp2", "decode"])
+    parser.set_defaults(multiplies_matrices=True)
     arguments = launch.parse(parser)
     heads = DECODED[arguments.device].heads
     if "decode" in arguments.steps and any(heads % ranks for ranks in arguments.ranks):
