@@ -68,6 +68,7 @@ def _info(rank, size, device):
     assert info["cuda"]["path"] is None if device == "cpu" else used["blocks"] > 0
     with pytest.raises(ValueError, match='the backend "yali"'):
         yali_torch.info(dist.new_group(backend="gloo"))
+    dist.barrier()  # a rank that left now could break Gloo's set-up on the other
 
 
 def test_info_tells_the_path_and_counts_the_calls(ranks, device):
