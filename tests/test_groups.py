@@ -164,3 +164,20 @@ def test_the_profiler_shows_names_and_sizes(ranks, device):
     common = [(name, [[count]]) for name, count in zip(names, [3, 4, 5, 6, 14, 8, 9], strict=True)]
     assert first == [*common, ("scatter", [[10], [10]]), ("send", [[11]])]
     assert second == [*common, ("scatter", []), ("recv", [[11]])]
+
+
+def _profiled_futures(rank, size, device):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for _ in range(300):
+            dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
+            with torch.profiler.record_function("awaited"):
+                pass
+        dist.barrier()
+    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    calls, marks = ([e.time_range for e in events if e.name == name] for name in ("yali:all_reduce", "awaited"))
+    assert len(calls) == 300 and all(call.end <= mark.start for call, mark in zip(calls, marks, strict=True))
+
+
+def test_a_call_has_left_the_profiler_when_its_future_completes(ranks):
+    """DDP waits only for the future. A call that ended after the profiler would write to freed memory."""
+    ranks.run(2, _profiled_futures)

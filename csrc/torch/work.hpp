@@ -109,6 +109,8 @@ class HostWork final : public YaliWork {
       // Later calls are queued already. If this one never reached the peers, they would take the next for it.
       comm_->fail(error);
     }
+    // Not left to finish(): whoever waits for the future could stop the profiler first, which frees the record.
+    if (const auto end_record = std::exchange(recordFunctionEndCallback_, nullptr)) end_record();
     error ? future_->setError(error) : future_->markCompleted(c10::IValue(outputs_));
     if (error && future_taken_) comm_->mark_raised();
   }
