@@ -1,6 +1,5 @@
 """Makes the Gloo and NCCL backends that carry a group's bytes between islands. csrc/torch/network.hpp calls it."""
 
-import ctypes
 import ipaddress
 import os
 import socket
@@ -13,6 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from yali_torch import _nccl
+
 # Yali keeps the deadlines and raises the errors. PyTorch's watchdog would end the process instead.
 _NCCL_SETTINGS = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
@@ -23,7 +24,6 @@ _NCCL_SETTINGS = {
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
 }
 _NCCL_TIMEOUT = timedelta(days=365)
-_FIRST_NCCL_TO_SHARE_GPUS = 23000
 _environment_lock = threading.Lock()
 
 
@@ -78,12 +78,7 @@ def has_nccl() -> bool:
 
 
 def nccl_shares_gpus() -> bool:
-    """It asks the library that is loaded, which need not be the one that PyTorch was built with."""
-    version = ctypes.c_int(0)
-    for name in ("libnccl.so.2", None):
-        with suppress(OSError, AttributeError):
-            ctypes.CDLL(name, mode=os.RTLD_NOLOAD).ncclGetVersion(ctypes.byref(version))
-    return version.value >= _FIRST_NCCL_TO_SHARE_GPUS and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+    return _nccl.loaded_version() >= _nccl.FIRST_TO_SHARE_A_GPU and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
 
 
 @contextmanager

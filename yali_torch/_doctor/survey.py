@@ -2,28 +2,15 @@
 
 import ctypes
 import itertools
-import os
 import sys
 from collections.abc import Callable
 from datetime import timedelta
 
+from yali_torch import _nccl
 from yali_torch._doctor.children import record
 from yali_torch._doctor.finding import Facts
 
 _NATIVE_ATOMIC_SUPPORTED = 3  # of CUdevice_P2PAttribute
-
-
-def _nccl_version() -> list[int]:
-    """Of the library that is loaded, which need not be the one PyTorch was built with."""
-    import torch
-
-    try:
-        library = ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD)
-    except OSError:  # it is linked into PyTorch
-        return list(torch.cuda.nccl.version()[:3])
-    code = ctypes.c_int()
-    library.ncclGetVersion(ctypes.byref(code))
-    return [code.value // 10000, code.value // 100 % 100, code.value % 100]
 
 
 def _torch() -> Facts:
@@ -35,7 +22,7 @@ def _torch() -> Facts:
     return {
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
-        "nccl": _nccl_version() if dist.is_nccl_available() else None,
+        "nccl": (_nccl.loaded_version() or list(torch.cuda.nccl.version()[:3])) if dist.is_nccl_available() else None,
         "gloo": dist.is_gloo_available(),
         "finds_yali": "yali" in dist.Backend.backend_list,
     }

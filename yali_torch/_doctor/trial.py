@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+from yali_torch import _nccl
 from yali_torch._doctor.children import Outcome, run_modules
 from yali_torch._doctor.finding import Facts, Finding
 from yali_torch._doctor.gpus import has_mps_pipe
 
 _MOST_GPU_RANKS = 8
-_FIRST_NCCL_TO_SHARE_A_GPU = [2, 30]
 _FASTEST_PATHS = {"cpu": "shared_memory", "cuda": "ipc"}
 _PEER_NAMES = {"nccl": "NCCL", "gloo": "Gloo"}
 _REMEDIES = {
@@ -87,7 +87,7 @@ def _gpu_peer(torch: Facts, shared: bool) -> tuple[str, str]:
     fallback = "gloo" if torch["gloo"] else ""
     if not torch["nccl"]:
         return fallback, "This PyTorch has no NCCL to compare with."
-    if shared and torch["nccl"] < _FIRST_NCCL_TO_SHARE_A_GPU:
+    if shared and torch["nccl"] < _nccl.FIRST_TO_SHARE_A_GPU:
         return fallback, "NCCL is not compared, because before 2.30 it refuses ranks that share a GPU."
     return "nccl", ""
 
