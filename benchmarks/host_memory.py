@@ -7,9 +7,7 @@ over its GPU's link in each direction. At 64 MiB the ranks of a GPU should toget
 """
 
 import argparse
-import json
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -116,15 +114,8 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     os.environ["YALI_TRANSPORT"] = "host"
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    runs = []
-    for ranks in arguments.ranks:
-        runs.append(launch.run_ranks(arguments, ranks, measure, with_mpi=False))
-        (arguments.out / "host_memory.json").write_text(json.dumps(runs, indent=1) + "\n", encoding="utf-8")
-        print(*table(runs[-1]), sep="\n", flush=True)
-    missed = missed_targets(runs)
-    print(*missed, f"{len(missed)} targets missed. The results are in {arguments.out}", sep="\n")
-    sys.exit(1 if missed and arguments.check_targets else 0)
+    runs = launch.run_all(arguments, measure, "host_memory.json", tabulate=lambda run: "\n".join(table(run)))
+    launch.conclude(arguments, runs, missed_targets)
 
 
 if __name__ == "__main__":

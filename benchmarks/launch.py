@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from unittest import mock
 
@@ -108,18 +109,26 @@ def run_ranks(arguments: argparse.Namespace, ranks: int, measure: Measure, with_
     return run
 
 
-def run_all(arguments: argparse.Namespace, measure: Measure, name: str, with_mpi: bool = False) -> list[Run]:
+def run_all(
+    arguments: argparse.Namespace,
+    measure: Measure,
+    name: str,
+    with_mpi: bool = False,
+    tabulate: Callable[[Run], str] = table,
+) -> list[Run]:
     """Measures at each number of ranks. Each run is printed and saved as it ends, in case a later one fails."""
     arguments.out.mkdir(parents=True, exist_ok=True)
     runs = []
     for ranks in arguments.ranks:
         runs.append(run_ranks(arguments, ranks, measure, with_mpi))
         (arguments.out / name).write_text(json.dumps(runs, indent=1) + "\n", encoding="utf-8")
-        print(table(runs[-1]), flush=True)
+        print(tabulate(runs[-1]), flush=True)
     return runs
 
 
-def conclude(arguments: argparse.Namespace, runs: list[Run]) -> None:
-    missed = missed_targets(runs)
+def conclude(
+    arguments: argparse.Namespace, runs: list[Run], find_missed: Callable[[list[Run]], Iterable[str]] = missed_targets
+) -> None:
+    missed = list(find_missed(runs))
     print(*missed, f"{len(missed)} targets missed. The results are in {arguments.out}", sep="\n")
     sys.exit(1 if missed and arguments.check_targets else 0)

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import launch
 import torch
 import torch.distributed as dist
 import two_nodes
@@ -109,8 +110,8 @@ def table(run: Run) -> Iterator[str]:
         yield f"{case_name(row):22}{''.join(cells)}{row['ratio']:8.2f}"
 
 
-def missed_targets(run: Run) -> Iterator[str]:
-    for row in run["rows"]:
+def missed_targets(runs: list[Run]) -> Iterator[str]:
+    for row in (row for run in runs for row in run["rows"]):
         if row["ratio"] < 1:
             yield f"{case_name(row)}: {row['ratio']:.3f} times as fast as Gloo instead of 1"
         if row["bytes"] >= SMALLEST_WITH_TRAFFIC_TARGET and (most := max(shares(row, "yali"))) > MOST_TRAFFIC:
@@ -147,9 +148,8 @@ def main() -> None:
     if status := two_nodes.run([__file__, "--as-rank", *sys.argv[1:]], arguments.rate):
         sys.exit(f"a node exited with status {status}")
     run = json.loads(results.read_text(encoding="utf-8"))
-    missed = list(missed_targets(run))
-    print(*table(run), *missed, f"{len(missed)} targets missed. The results are in {arguments.out}", sep="\n")
-    sys.exit(1 if missed and arguments.check_targets else 0)
+    print(*table(run), sep="\n")
+    launch.conclude(arguments, [run], missed_targets)
 
 
 if __name__ == "__main__":
