@@ -216,7 +216,6 @@ class Group {
         home_(found(survey_.islands, survey_.introductions, "board"), ranks_on_machine_) {
     if (piece_) piece_->mark_raised();  // its errors are raised as the home's
     for (Island* island : {&home_, &gpu_island_}) island->on_failure([this] { gpu_watch_.call_off(); });
-    gpu_route_.explain(survey_.why_on_gpu);
     if (is_spread()) {
       survey_.everyone->is_impatient = [this] { return home_.roster().is_impatient(); };
       survey_.everyone->check_hope = [this, check_alive = survey_.everyone->check_hope](const Meeting::Round& round) {
@@ -291,7 +290,7 @@ class Group {
   GpuWatch gpu_watch_{home_, rank(), crossings_};
   GpuSurroundings around_{rank(),         home_,      gpu_island_, survey_.gpu_islands, *survey_.everyone,
                           network_.get(), crossings_, gpu_watch_};
-  GpuRoute gpu_route_{around_};
+  GpuRoute gpu_route_{around_, survey_.why_on_gpu};
   GpuMail gpu_mail_{around_};
   std::mutex closing_;
   std::atomic<bool> is_spread_on_gpu_ = survey_.gpu_islands.count() > 1;

@@ -188,7 +188,7 @@ class Island {
     // Graphs may go on replaying, with nobody left to keep these up to date.
     if (executors[1]) executors[1]->alarms().update(0, false);
     if (gpu_messenger) gpu_messenger->alarms().update(0, false);
-    gpu_messenger.reset();  // first, because it waits for host messages
+    gpu_messenger.reset();
     messenger_.flush();
     messenger_.close();
     roster_.watchdog().leave();

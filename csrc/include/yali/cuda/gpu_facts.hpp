@@ -117,8 +117,7 @@ inline std::string objection_to_peer(int device, const Uuid& peer) {
   const std::optional<bool> has_atomics = nvml_has_native_atomics(uuid_of(device), peer);
   if (has_atomics) return *has_atomics ? "" : kNoAtomics;
   return "they cannot see each other's GPU. Let each task see all GPUs of its machine: with Slurm, use --gpus-per-node "
-         "in "
-         "place of --gpus-per-task";
+         "in place of --gpus-per-task";
 }
 
 }  // namespace yali::detail::cuda

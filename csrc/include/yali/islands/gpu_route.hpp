@@ -42,7 +42,9 @@ struct GpuSurroundings {
 
 class GpuRoute final : Means {
  public:
-  explicit GpuRoute(const GpuSurroundings& around) : around_(around), islands_(around.islands) {}
+  /// `why` the group's GPUs are several islands if all paths work.
+  GpuRoute(const GpuSurroundings& around, std::string why)
+      : around_(around), islands_(around.islands), why_(std::move(why)) {}
 
   /// Waits for every rank the first time.
   void prepare(Gpu gpu, Timeout timeout) {
@@ -94,9 +96,6 @@ class GpuRoute final : Means {
     const std::lock_guard lock(calls_);
     depot_ = nullptr;
   }
-
-  /// Why the group's GPUs are several islands if all paths work.
-  void explain(std::string why) { why_ = std::move(why); }
 
  private:
   struct Facts {
