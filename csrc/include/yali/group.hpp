@@ -51,7 +51,7 @@ class Group {
 
   void check() {
     check_not_forked();
-    if (may_cross_) look_at_gpu();
+    if (may_cross_on_gpu()) look_at_gpu();
     home_.check();
   }
 
@@ -72,7 +72,7 @@ class Group {
   template <class HasPassed>
   void await_gpu(HasPassed has_passed) {
     home_.await_gpu(has_passed);
-    if (may_cross_) check();
+    if (may_cross_on_gpu()) check();
   }
 
   void follow(CudaStream stream) { is_spread_on_gpu_ ? gpu_route_.follow(stream) : home_.follow(stream); }
@@ -181,7 +181,6 @@ class Group {
   void run(std::span<const Transfer> transfers, const Placement& where) {
     check_not_forked();
     check_gpu(where.gpu.value().device, device(), rank());
-    may_cross_ = true;
     gpu_mail_.run(transfers, where);
     gpu_messages_ += transfers.size();
   }
@@ -229,7 +228,7 @@ class Group {
     if (logs_host_)
       log_line(join("info: rank ", rank(), " of ", size(), ": islands ", list_islands(islands().lists())));
     home_.roster().watchdog().each_round([this] {
-      if (!is_spread_on_gpu_ && gpu_watch_.is_empty()) return;
+      if (!may_cross_on_gpu()) return;
       look_at_gpu();
       crossings_.tend(gpu_watch_.tend());
     });
@@ -251,7 +250,7 @@ class Group {
     try {
       if (!is_spread_on_gpu_) within();
     } catch (const NoPath&) {
-      is_spread_on_gpu_ = may_cross_ = true;
+      is_spread_on_gpu_ = true;
     }
     if (is_spread_on_gpu_) {
       const int index = where.gpu.value().device;
@@ -262,6 +261,9 @@ class Group {
     }
     if (logs_gpu_ && logs_gpu_.exchange(false)) log("GPU", gpu_usage());
   }
+
+  /// Or else the home island looks after everything.
+  [[nodiscard]] bool may_cross_on_gpu() const { return is_spread_on_gpu_ || !gpu_watch_.is_empty(); }
 
   /// The piece and the home fail together.
   void look_at_gpu() {
@@ -294,7 +296,6 @@ class Group {
   GpuMail gpu_mail_{around_};
   std::mutex closing_;
   std::atomic<bool> is_spread_on_gpu_ = survey_.gpu_islands.count() > 1;
-  std::atomic<bool> may_cross_ = is_spread_on_gpu_.load();  // or else the home island looks after everything
   std::atomic<int> device_index_ = -1;
   std::atomic<bool> logs_host_ = home_.roster().config().logs_info;
   std::atomic<bool> logs_gpu_ = logs_host_.load();

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <deque>
 #include <functional>
+#include <future>
 #include <list>
 #include <mutex>
 #include <thread>
@@ -99,6 +100,14 @@ class Messenger {
     }
     progress();
     leave_to_thread();
+  }
+
+  /// The future gets the failure, or null when all the transfers have ended.
+  [[nodiscard]] std::future<std::exception_ptr> start(std::span<const Transfer> transfers, Timeout timeout) {
+    const auto outcome = std::make_shared<std::promise<std::exception_ptr>>();
+    std::future<std::exception_ptr> future = outcome->get_future();
+    post(transfers, timeout, [outcome](const std::exception_ptr& error) { outcome->set_value(error); });
+    return future;
   }
 
   /// Does what can be done without waiting. False if there was nothing.

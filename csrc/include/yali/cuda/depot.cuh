@@ -102,8 +102,7 @@ class Depot final : public GpuDepot {
 
   template <class Kernel, class... Arguments>
   void launch(Kernel kernel, std::size_t blocks, unsigned threads, Arguments... arguments) const {
-    const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), 0, stream_, nullptr, 0};
-    check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
+    launch_in_turn("launch a kernel", kernel, dim3(blocks), threads, stream_, arguments...);
   }
 
   int device_;

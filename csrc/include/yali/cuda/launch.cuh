@@ -43,6 +43,14 @@ inline LoadedKernels load_kernels() {
   return {static_cast<std::uint32_t>(fewest), attributes.ptxVersion >= 90};
 }
 
+/// Launches after the stream's earlier kernels have ended. `action` says in an error what the kernel was for.
+template <class... Parameters, class... Arguments>
+void launch_in_turn(const char* action, void (*kernel)(Parameters...), dim3 grid, dim3 threads, cudaStream_t stream,
+                    const Arguments&... arguments) {
+  const cudaLaunchConfig_t config{grid, threads, 0, stream, nullptr, 0};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), action);
+}
+
 /// For kernels that begin with await_previous_kernel().
 template <class Arguments>
 void launch_early(void (*kernel)(Arguments), dim3 grid, unsigned threads, const Arguments& arguments,

@@ -1,8 +1,6 @@
 // Two ranks set themselves up for GPU messages, over host messages and without the other ranks.
 #pragma once
 
-#include <future>
-
 #include "yali/buffer.hpp"
 #include "yali/cpu/messenger.hpp"
 #include "yali/cuda/path.cuh"
@@ -56,15 +54,10 @@ class Pairing {
   std::vector<Value> swap(const std::string& topic, const Value& own) {
     if (peer_ == roster_.rank()) return {own};
     std::vector<Value> values(2, own);
-    const auto promise = std::make_shared<std::promise<void>>();
-    const std::shared_future<void> ended = promise->get_future();
     const Envelope envelope = Envelope::internal("pair: " + topic, 0);
     const Transfer both[] = {{true, peer_, envelope, bytes_at(&values[me_]), sizeof(Value)},
                              {false, peer_, envelope, bytes_at(&values[1 - me_]), sizeof(Value)}};
-    host_.post(both, timeout_, [promise](const std::exception_ptr& error) {
-      error ? promise->set_exception(error) : promise->set_value();
-    });
-    ended.get();
+    if (const std::exception_ptr error = host_.start(both, timeout_).get()) std::rethrow_exception(error);
     return values;
   }
 

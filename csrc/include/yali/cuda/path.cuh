@@ -14,8 +14,7 @@ namespace yali::detail::cuda {
 /// Queues the write of one word into every rank's header.
 inline void mark_all(const Workspaces& workspaces, std::uint32_t ranks, std::size_t offset, std::uint64_t value,
                      cudaStream_t stream) {
-  const cudaLaunchConfig_t config{dim3(1), dim3(ranks), 0, stream, nullptr, 0};
-  check(cudaLaunchKernelEx(&config, mark_kernel<>, workspaces, offset, value), "write to the peers' memory");
+  launch_in_turn("write to the peers' memory", mark_kernel<>, 1, ranks, stream, workspaces, offset, value);
 }
 
 /// One rank's test of a path. Some systems report peer access, and then drop the accesses or never end them.
@@ -28,8 +27,8 @@ class Proof {
 
   /// After all have written. `names` are the ranks' numbers in messages.
   void read(const Workspaces& workspaces, std::span<const int> names, int rank, cudaStream_t stream) {
-    const cudaLaunchConfig_t config{dim3(1), dim3(names.size()), 0, stream, nullptr, 0};
-    check(cudaLaunchKernelEx(&config, proof_kernel<>, workspaces, rank, found_.get()), "read the peers' memory");
+    launch_in_turn("read the peers' memory", proof_kernel<>, 1, dim3(names.size()), stream, workspaces, rank,
+                   found_.get());
     finish(stream);
     for (std::size_t peer = 0; peer < names.size(); ++peer) {
       if (found_->written[peer] == kWord && found_->read[peer] == kWord) continue;

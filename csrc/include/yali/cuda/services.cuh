@@ -104,8 +104,7 @@ class Services final : public GpuRuntime {
                    "copy a buffer");
     }
     const auto blocks = static_cast<unsigned>(std::min<std::size_t>(divide_up(grid.count, kMovers), 1024));
-    const cudaLaunchConfig_t config{dim3(blocks), dim3(kMovers), 0, stream, nullptr, 0};
-    check(cudaLaunchKernelEx(&config, pack_kernel<>, grid, width, flat, to_flat), "copy a strided buffer");
+    launch_in_turn("copy a strided buffer", pack_kernel<>, dim3(blocks), kMovers, stream, grid, width, flat, to_flat);
   }
 
  private:

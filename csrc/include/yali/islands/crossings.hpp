@@ -160,11 +160,8 @@ class Crossings {
   /// Transfers within the island. They end when it fails or closes.
   class Local final : public Passage {
    public:
-    Local(Messenger& messenger, std::span<const Transfer> transfers, Timeout timeout) {
-      const auto promise = std::make_shared<std::promise<std::exception_ptr>>();
-      outcome_ = promise->get_future();
-      messenger.post(transfers, timeout, [promise](const std::exception_ptr& error) { promise->set_value(error); });
-    }
+    Local(Messenger& messenger, std::span<const Transfer> transfers, Timeout timeout)
+        : outcome_(messenger.start(transfers, timeout)) {}
     ~Local() override {
       if (outcome_.valid()) outcome_.wait();
     }

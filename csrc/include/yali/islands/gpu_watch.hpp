@@ -26,11 +26,13 @@ class GpuWatch {
 
   Line& add(std::unique_ptr<GpuDepot> depot, std::vector<int> peers) {
     const std::scoped_lock lock(mutex_, members_);
+    is_empty_ = false;
     return lines_.emplace_back(Line{std::move(depot), std::move(peers)});
   }
 
   GpuBridge* add(std::unique_ptr<GpuBridge> bridge) {
     const std::scoped_lock lock(mutex_, members_);
+    is_empty_ = false;
     return bridges_.emplace_back(std::move(bridge)).get();
   }
 
@@ -47,10 +49,7 @@ class GpuWatch {
     }
   }
 
-  [[nodiscard]] bool is_empty() {
-    const std::lock_guard lock(mutex_);
-    return lines_.empty() && bridges_.empty();
-  }
+  [[nodiscard]] bool is_empty() const { return is_empty_; }
 
   /// Fails the group if a logbook gives cause, and ends the GPU's waits if it has failed.
   void look() {
@@ -103,6 +102,7 @@ class GpuWatch {
     const std::scoped_lock lock(mutex_, members_);
     lines.swap(lines_);
     bridges.swap(bridges_);
+    is_empty_ = true;
   }
 
  private:
@@ -177,6 +177,7 @@ class GpuWatch {
   std::mutex members_;  // the two lists change only under both
   std::list<Line> lines_;
   std::vector<std::unique_ptr<GpuBridge>> bridges_;
+  std::atomic<bool> is_empty_ = true;  // every call asks, so it takes no lock
 };
 
 }  // namespace yali::detail
