@@ -13,12 +13,12 @@ from ranks import before_rank_0, meet, new_group
 SLOW = 100_000_000  # GPU cycles: some tens of milliseconds
 
 
-def _in_order(rank, size, device):
+def _in_order(rank, size, device, returns_at_once=True):
     tensor = torch.ones(300_000, device=device)
     dist.all_reduce(tensor)
-    with before_rank_0("posted"):
+    with before_rank_0("posted") if returns_at_once else nullcontext():
         works = [dist.all_reduce(tensor, async_op=True) for _ in range(3)]
-        assert rank == 0 or not works[0].is_completed()
+        assert rank == 0 or not returns_at_once or not works[0].is_completed()
     dist.all_reduce(tensor)
     assert all(work.wait() for work in works)
     assert tensor.eq(size**5).all()

@@ -98,7 +98,6 @@ def test_every_collective_puts_each_element_in_its_place(ranks, device, labels):
         ("ab", test_allreduce._tensor_factor),
         ("aab", test_messages._there_and_back),
         ("aab", test_messages._long_batch),
-        ("aab", test_async._in_order),
         ("aabb", test_exchange._subgroups),
         ("ab", test_exchange._made_again),
         ("aabb", test_groups._meshes),
@@ -108,6 +107,10 @@ def test_every_collective_puts_each_element_in_its_place(ranks, device, labels):
 )
 def test_what_works_in_one_island_works_across(ranks, device, labels, body):
     run_on(ranks, labels, body, device)
+
+
+def test_asynchronous_calls_run_in_order_and_return_at_once_unless_gpu_data_crosses_by_the_host(ranks, device):
+    run_on(ranks, "aab", test_async._in_order, device, device == "cpu" or has_bridge(3))
 
 
 @pytest.mark.parametrize(
