@@ -37,7 +37,10 @@ def parse_arguments() -> argparse.Namespace:
         choices=[*PEERS["cuda"], *PEERS["cpu"]],
         help="what else to compare all_reduce with. Default: all that the device has. Without a name: nothing",
     )
+    parser.add_argument("--islands", type=int, default=1, help="cut Yali's ranks into so many. No target applies then")
     arguments = launch.parse(parser)
+    if not 1 <= arguments.islands <= min(arguments.ranks):
+        parser.error("--islands must be at least 1, and at most the number of ranks")
     if arguments.sizes and any(size % 4 for size in arguments.sizes):
         parser.error("--sizes must be multiples of 4 bytes")
     if arguments.device == "cpu" and "graph" in (arguments.modes or []):

@@ -118,6 +118,8 @@ def run(rank: int, job: Job) -> None:
     # The benchmark's own bookkeeping runs on a group that is not timed.
     dist.init_process_group("yali", f"file://{job.folder}/store", TIMEOUT, job.ranks, rank)
     peer, peer_name = make_peer(job)
+    if arguments.islands > 1:
+        os.environ["YALI_ISLAND"] = str(rank * arguments.islands // job.ranks)
     groups = {"yali": dist.new_group(backend="yali", timeout=TIMEOUT), **({"peer": peer} if peer else {})}
     clock = Clock(device, arguments.batches, arguments.batch_ms / 1e3)
     bench = Bench(arguments, device, job.ranks_per_gpu, groups, clock)
@@ -127,6 +129,7 @@ def run(rank: int, job: Job) -> None:
     if rank == 0:
         about = {"device": device.type, "ranks": job.ranks, "hardware": hardware(device), "peer": peer_name}
         about |= {"torch": torch.__version__, "yali": yali_torch.__version__, "blocks": bench.gpu_info().get("blocks")}
+        about["islands"] = len(yali_torch.info(groups["yali"])["islands"])
         job.results.write_text(json.dumps(about | measured), encoding="utf-8")
     gc.collect()  # NCCL cannot be destroyed while a graph of its calls lives
     clock.wait_for_all()

@@ -87,8 +87,12 @@ def missed_in(run: Run) -> Iterator[str]:
             yield f"{case_name(row)}, on first sight: not valid, because peers had mapped the buffer"
 
 
+def has_targets(run: Run) -> bool:
+    return bool(run.get("islands", 1) == 1)
+
+
 def missed_targets(runs: list[Run]) -> list[str]:
-    return [f"{run['label']}: {missed}" for run in runs for missed in missed_in(run)]
+    return [f"{run['label']}: {missed}" for run in filter(has_targets, runs) for missed in missed_in(run)]
 
 
 def columns(row: Row) -> dict[str, str]:
@@ -116,10 +120,10 @@ def table(run: Run) -> str:
         line = f"{case_name(row):{width}}"
         line += "".join(f"{row[name][key]:12.2f}" for name in ("yali", "peer") if name in row for key in keys)
         if "ratio" in row:
-            line += f"{row['ratio']:8.2f}{target(run['device'], row):8.2f}"
+            line += f"{row['ratio']:8.2f}" + (f"{target(run['device'], row):8.2f}" if has_targets(run) else "")
         lines.append(line + ("  zero-copy" if row.get("zero_copy") else ""))
         for other in comparisons(row):
             times = "".join(f"{us:12.2f}{'':{12 * (len(keys) - 1)}}" for us in (other.yali_us, other.other_us))
-            wanted = f"{other.target:8.2f}" if other.target else ""
+            wanted = f"{other.target:8.2f}" if other.target and has_targets(run) else ""
             lines.append(f"  {other.name:{width - 2}}{times}{other.ratio:8.2f}{wanted}")
     return "\n".join(lines)

@@ -34,6 +34,12 @@ def only_run(program, folder, *options):
     return run
 
 
+def test_calls_across_islands_are_timed_without_a_target(tmp_path):
+    run = only_run("collectives.py", tmp_path, "--islands", 2, "--sizes", "1K", "--peers", "--check-targets")
+    assert run["islands"] == 2 and run["label"].endswith("as 2 islands")
+    assert [row["ratio"] > 0 for row in run["rows"]] == [True, True]
+
+
 def test_the_fused_operator_is_timed(tmp_path):
     rows = only_run("rms_norm.py", tmp_path, "--tokens", 1, 3, "--widths", 64)["rows"]
     assert [(row["dtype"], row["tokens"]) for row in rows] == list(itertools.product(["float32", "bfloat16"], [1, 3]))
