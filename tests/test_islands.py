@@ -19,6 +19,7 @@ import torch.distributed as dist
 from ranks import Ranks, new_group, on_islands
 from reference import OPERATORS, assert_same_result, operator, random_values, reduce_across
 from test_allreduce import PERIOD, tiled
+from torch.distributed.device_mesh import init_device_mesh
 
 import yali_torch
 from yali_torch._inner import nccl_shares_gpus
@@ -171,6 +172,19 @@ def _pairs(rank, size, device):
 
 def test_a_sub_group_inside_one_island_uses_only_yali(ranks, device):
     assert run_on(ranks, "aabb", _pairs, device) == [[([[0, 1]], 0), ([[0], [1]], 1)]] * 4
+
+
+def _beside_gloo(rank, size, device):
+    test_groups.start_again("gloo")
+    mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("dp", "tp"), backend_override={"tp": "yali"})
+    assert test_groups.members_of(mesh.get_group("dp"), device) == [rank % 2, rank % 2 + 2]
+    assert test_groups.members_of(mesh.get_group("tp"), device) == [rank // 2 * 2, rank // 2 * 2 + 1]
+    info = yali_torch.info(mesh.get_group("tp"))
+    return info["islands"], info[device]["calls"]["flash"]
+
+
+def test_a_gloo_job_can_use_yali_inside_each_machine(ranks):
+    assert run_on(ranks, "aabb", _beside_gloo, "cpu") == [([[0, 1]], 1)] * 4
 
 
 def _sum_and_ring(rank, size, device):
