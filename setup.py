@@ -41,7 +41,7 @@ def choose_architectures() -> None:
 
 
 def extension() -> Extension:
-    sources = ["csrc/torch/module.cpp", "csrc/torch/process_group.cpp"]
+    sources = ["csrc/torch/forks.cpp", "csrc/torch/module.cpp", "csrc/torch/process_group.cpp"]
     flags = ["-std=c++20", "-O3"]
     options = {
         "include_dirs": [str(ROOT / "csrc/include")],

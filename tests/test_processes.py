@@ -127,3 +127,27 @@ dist.all_reduce(total)
 os.write(1, f"total {total.item()}\\n".encode())
 """)
     assert torchrun(2, "--max-restarts=1", script).stdout.splitlines() == ["total 4.0"] * 2
+
+
+FORK_BESIDE_A_HELD_LOCK = """
+import ctypes, multiprocessing
+preloaded = ctypes.CDLL(None)
+preloaded.hold_next_lock()
+while not preloaded.is_lock_held():
+    dist.all_reduce(torch.ones(1), async_op=True)  # Yali's thread takes the GIL to drop the tensor
+child = multiprocessing.get_context("fork").Process(target=print, args=["the child runs"])
+child.start()
+preloaded.let_lock_go()
+child.join(20)
+child.kill()
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="this Python frees its own locks in a forked child")
+def test_a_child_forked_while_yalis_thread_takes_the_gil_runs(tmp_path):
+    library = tmp_path / "held_lock.so"
+    compile_it = ["g++", "-std=c++20", "-shared", "-fPIC", ROOT / "tests/cpp/held_lock.cpp", "-o", library, "-ldl"]
+    subprocess.run(compile_it, check=True, timeout=120)
+    result = python("-c", ONE_RANK + FORK_BESIDE_A_HELD_LOCK, env={**os.environ, "LD_PRELOAD": str(library)})
+    assert "the child runs" in result.stdout

@@ -6,6 +6,7 @@
 
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
+#include "forks.hpp"
 #include "interrupts.hpp"
 #include "process_group.hpp"
 
@@ -59,6 +60,7 @@ TORCH_LIBRARY(yali, library) {
 }
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  yali_torch::unlock_thread_list_in_forks();
   module.attr("version") = yali::kVersion;
   py::class_<ProcessGroupYali, c10d::Backend, c10::intrusive_ptr<ProcessGroupYali>> group(module, "ProcessGroupYali");
   group.def(py::init([](ProcessGroupYali::StorePtr store, int rank, int size, std::chrono::milliseconds timeout,
