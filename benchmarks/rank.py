@@ -9,6 +9,7 @@ import pickle
 import platform
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -17,7 +18,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from timing import Clock
+from timing import Clock, slowest
 from tqdm import tqdm
 
 import yali_torch
@@ -109,6 +110,15 @@ def pin_to_own_cores(rank: int, ranks: int) -> None:
         os.sched_setaffinity(0, cores[rank * share : (rank + 1) * share])
 
 
+def await_first_mapping(device: torch.device) -> None:
+    """It takes a process far longer than later ones, because it makes the context that they all use."""
+    tensor, deadline = torch.zeros(4 << 20, device=device), time.monotonic() + 3
+    while True:
+        dist.all_reduce(tensor)
+        if not slowest(yali_torch.info()["cuda"]["calls"]["direct"] == 0 and time.monotonic() < deadline):
+            return
+
+
 def run(rank: int, job: Job) -> None:
     arguments, device = job.arguments, torch.device("cpu")
     if arguments.device == "cuda":
@@ -117,6 +127,8 @@ def run(rank: int, job: Job) -> None:
     pin_to_own_cores(rank, job.ranks)
     # The benchmark's own bookkeeping runs on a group that is not timed.
     dist.init_process_group("yali", f"file://{job.folder}/store", TIMEOUT, job.ranks, rank)
+    if device.type == "cuda":
+        await_first_mapping(device)
     peer, peer_name = make_peer(job)
     if arguments.islands > 1:
         os.environ["YALI_ISLAND"] = str(rank * arguments.islands // job.ranks)

@@ -22,7 +22,7 @@ from pathlib import Path
 import mortals
 import torch
 import torch.distributed as dist
-from ranks import Ranks, meet, new_group, settle, store
+from ranks import Ranks, await_gpu, meet, new_group, settle, store
 
 from yali_torch._mps import private_mps
 
@@ -47,11 +47,22 @@ class Calls:
         self.subset = sorted(self.script.sample(range(size), self.script.randint(2, size)))
         self.groups = [(dist.group.WORLD, list(range(size))), (new_group(self.subset, 600), self.subset)]
         self.members = self.groups[0][1]  # of the group in use
+        self.kinds = [self._reduce, self._reduce_again, self._gather, self._all_to_all, self._broadcast, self._ring]
+
+    def load_kernels(self):
+        """CUDA loads a kernel only once the running ones have ended, which a failed call's never does."""
+        for call, root, count in itertools.product(self.kinds, (0, 1), (1, 1000)):
+            call(
+                dist.group.WORLD,
+                dist.get_rank(),
+                self.pattern[root:][: dist.get_world_size() * count].view(-1, count),
+                root,
+            )
+        settle(self.device)
 
     def next(self):
         group, members = self.script.choice(self.groups)
-        calls = [self._reduce, self._reduce_again, self._gather, self._all_to_all, self._broadcast, self._ring]
-        call = self.script.choice(calls)
+        call = self.script.choice(self.kinds)
         count, start = int(250_000 ** self.script.random() ** 2) - 1, self.script.randrange(1000)
         root = self.script.randrange(len(members))
         if dist.get_rank() not in members:
@@ -61,9 +72,9 @@ class Calls:
         self.members = members
         parts = self.pattern[start:][: len(members) * count].view(len(members), count)
         actual, expected = call(group, members.index(dist.get_rank()), parts, root)
+        if self.device == "cuda":
+            await_gpu(group)
         if not torch.equal(actual, expected):
-            if self.device == "cuda" and actual.isnan().any():  # marked, and so the next call must raise
-                dist.all_reduce(actual[:0], group=group)
             raise WrongResult(f"{call.__name__} of {count} on {members}")
 
     @staticmethod
@@ -162,6 +173,8 @@ def _interrupted(trial, rank, device):
 def _survive(rank, size, device, trial):
     """Returns the error, the seconds since the fault, and the members of the group that raised."""
     shared, is_victim, calls = store(), rank == trial.victim, Calls(trial.seed, rank, size, device)
+    if trial.fault == "kill at any moment" and device == "cuda":
+        calls.load_kernels()
     meet("ready")
     try:
         if trial.fault == "no memory":
@@ -219,7 +232,9 @@ def run_trial(seed, device):
     trial = Trial.draw(seed)
     try:
         ignored = [trial.victim] if trial.fault in SILENCES else []
-        results = mortals.run(trial.size, _survive, device, trial, not_awaited=ignored)
+        # Stuck behind a held stream, an interrupted rank would be ended before it could tell the others to go on.
+        variables = [{"YALI_ON_FAILURE": "release" if trial.fault == "interrupt" else "hold"}] * trial.size
+        results = mortals.run(trial.size, _survive, device, trial, not_awaited=ignored, environment=variables)
         reports = [result for result in results if isinstance(result, tuple)]
         assert len(reports) == trial.size - (trial.fault not in [*MISMATCHES, "no memory"]), results
         for message, _, members, subset in reports:

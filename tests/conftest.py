@@ -1,6 +1,6 @@
 import pytest
 import torch
-from ranks import Ranks, settle, uses_ipc
+from ranks import VARIABLES, Ranks, settle, uses_ipc
 
 from yali_torch._mps import private_mps
 
@@ -27,6 +27,12 @@ def ranks(_mps):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def released(monkeypatch):
+    """For tests that look at the output of a failed GPU call."""
+    monkeypatch.setitem(VARIABLES, "YALI_ON_FAILURE", "release")
 
 
 def _uses_ipc(rank, size, device):

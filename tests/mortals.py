@@ -11,7 +11,7 @@ from multiprocessing.connection import wait
 
 import torch
 import torch.distributed as dist
-from ranks import Ranks
+from ranks import VARIABLES, Ranks
 
 LONG = timedelta(minutes=10)
 SECONDS = 90
@@ -57,7 +57,7 @@ def run(size, body, device="cpu", *arguments, timeout=LONG, not_awaited=(), envi
                     arguments,
                     f"{folder}/store",
                     timeout,
-                    environment[rank] if environment else {},
+                    VARIABLES | (environment[rank] if environment else {}),
                     theirs,
                 )
                 processes.append(context.Process(target=_live, args=job))

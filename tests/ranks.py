@@ -19,6 +19,7 @@ multiprocessing.set_forkserver_preload(["torch", "numpy", "pytest", "yali_torch.
 
 TIMEOUT = 20
 TEST_SECONDS = 240
+VARIABLES = {}  # for every rank, as a fixture has set them
 
 
 def _serve(rank, connection):
@@ -67,8 +68,8 @@ class Ranks:
             self._connections.append(ours)
         with tempfile.TemporaryDirectory() as folder:
             try:
-                for connection, variables in zip(self._connections, environment or [{}] * size, strict=False):
-                    connection.send((size, f"{folder}/store", timeout, body, device, arguments, variables))
+                for connection, variables in zip(self._connections[:size], environment or [{}] * size, strict=False):
+                    connection.send((size, f"{folder}/store", timeout, body, device, arguments, VARIABLES | variables))
                 outcomes = self._collect(size)
             except BaseException:
                 self.close()
@@ -115,9 +116,22 @@ def new_group(members=None, timeout=TIMEOUT):
     return dist.new_group(members, timedelta(seconds=timeout))
 
 
+def await_gpu(*groups):
+    """Waits for the current stream, or raises the error of a group whose failed call holds it."""
+    backends = [group._get_backend(torch.device("cuda")) for group in groups or [dist.group.WORLD]]
+    done = torch.cuda.current_stream().record_event()
+    while True:
+        has_ended = done.query()
+        for backend in backends:
+            backend._check()
+        if has_ended:
+            return
+
+
 def settle(device):
     """Waits for this rank's GPU work, and raises if a call of the default group failed."""
     if device == "cuda":
+        await_gpu()
         torch.cuda.synchronize()
         dist.all_reduce(torch.empty(0, device=device))
 

@@ -2,7 +2,16 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import Ranks
-from reference import OPERATORS, SIZES, assert_same_bits, assert_same_result, operator, random_values, reduce
+from reference import (
+    OPERATORS,
+    SIZES,
+    assert_same_bits,
+    assert_same_result,
+    operator,
+    random_bits,
+    random_values,
+    reduce,
+)
 
 PERIOD = 4099  # a prime, so that the pattern lines up with no slice or chunk
 
@@ -174,3 +183,22 @@ def test_up_to_64_cpu_ranks():
     with Ranks() as many:
         for size in (64, 37):
             many.run(size, _many_ranks, timeout=120)
+
+
+def _float8(rank, size, device):
+    """Ranks 0 and 1 have every pair of values."""
+    for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+        position, largest = torch.arange(2**16 + 3), torch.finfo(dtype).max
+        codes = [position, position >> 8, *(random_bits(len(position), torch.uint8, seed) for seed in range(2, size))]
+        inputs = [code.to(torch.uint8).view(dtype) for code in codes]
+        for name in OPERATORS[torch.float32]:
+            wide = reduce([tensor.float() for tensor in inputs], name)
+            expected = torch.where(wide.isinf() & (dtype == torch.float8_e5m2), wide, wide.clamp(-largest, largest))
+            for count, times in ((41, 1), (len(position), 1), (len(position), 20)):
+                dist.all_reduce(tensor := tiled(inputs[rank][-count:], count * times).to(device), operator(name, rank))
+                assert_same_result(tensor[-count:].float(), expected[-count:].to(dtype).float(), f"{name} of {dtype}")
+
+
+@pytest.mark.parametrize("size", [2, 3, 8])
+def test_float8_is_reduced_in_float32_rounded_once_and_saturates(ranks, device, size):
+    ranks.run(size, _float8, device)

@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 from contextlib import nullcontext
 from datetime import timedelta
 
@@ -46,18 +47,72 @@ def test_a_future_callback_can_make_a_call_and_wait_for_it(ranks, device):
     ranks.run(2, _callbacks, device)
 
 
-def _callback_waits_for_a_later_call(rank, size, device):
+def _callback_waits_for_a_later_call(rank, size, device, how):
+    group, tensors = new_group(timeout=2), [torch.ones(1), torch.full((1,), 5.0)]
+    dist.barrier(group)
     with before_rank_0("attached"):
-        first, second = (dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2))
-        chained = first.get_future().then(lambda _: second.wait()) if rank == 1 else None
-    second.wait()
-    if chained is not None:
-        with pytest.raises(RuntimeError, match="callback cannot wait for a later call"):
-            chained.wait()
+        first, second = (dist.all_reduce(tensor, group=group, async_op=True) for tensor in tensors)
+        future = second.get_future()
+        wait = {"work": second.wait, "future": lambda: second.get_future().wait(), "earlier future": future.wait}[how]
+        chained = first.get_future().then(lambda _: wait()) if rank == 1 else None
+    if how == "earlier future":
+        with pytest.raises(RuntimeError, match=r"callback has held up|timed out"):
+            (chained or second).wait()
+        return meet("failed")
+    (chained or second).wait()
+    dist.all_reduce(tensors[0], group=group)
+    assert [tensor.item() for tensor in tensors] == [4, 10]
 
 
-def test_a_cpu_callback_that_would_wait_for_itself_raises(ranks):
-    ranks.run(2, _callback_waits_for_a_later_call)
+@pytest.mark.parametrize("how", ["work", "future", "earlier future"])
+def test_a_cpu_callback_that_waits_for_a_later_call_never_hangs(ranks, how):
+    ranks.run(2, _callback_waits_for_a_later_call, "cpu", how)
+
+
+def _early_result(rank, size, device):
+    dist.all_reduce(tensor := torch.ones(4, device=device))
+    time.sleep(0.3 * rank)
+    return dist.all_reduce(tensor, async_op=True).result()[0].tolist()
+
+
+def test_a_result_that_is_asked_for_early_is_the_sum(ranks, device):
+    assert ranks.run(2, _early_result, device) == [[4] * 4] * 2
+
+
+def _outcomes(rank, size, device):
+    group, tensor = new_group(timeout=1), torch.ones(4, device=device)
+    meet("made")
+    outcomes = [dist.all_reduce(tensor, group=group, async_op=True).get_future_result().wait()]
+    message = dist.isend(tensor, 1, group) if rank == 0 else dist.irecv(tensor, 0, group)
+    future = message.get_future_result()
+    message.wait()
+    outcomes.append(future.wait())
+    if rank == 0:
+        outcomes.append(dist.all_reduce(tensor, group=group, async_op=True).get_future_result().wait())
+    meet("failed")
+    return outcomes
+
+
+def test_a_future_result_says_how_the_call_ended(ranks, device):
+    success, timeout = 0, 1  # c10d's WorkResult
+    assert ranks.run(2, _outcomes, device) == [[success, success, timeout], [success, success]]
+
+
+def _barrier_beside_a_saver(rank, size, device):
+    """The ranks order the two threads' calls differently, as with async_save."""
+    dist.all_reduce(torch.ones(1, device=device))
+    total = torch.ones(1)
+    saver = threading.Timer(0.3 * rank, dist.all_reduce, [total])
+    saver.start()
+    time.sleep(0.15)
+    dist.barrier()
+    saver.join()
+    return total.item()
+
+
+@pytest.mark.gpu
+def test_a_barrier_of_a_gpu_job_is_apart_from_another_threads_cpu_calls(ranks):
+    assert ranks.run(2, _barrier_beside_a_saver, "cuda") == [2, 2]
 
 
 def _wait_with_timeout(rank, size, device):

@@ -1,8 +1,12 @@
 """The coalesced calls, and sparse tensors."""
 
+import time
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
+from ranks import meet
 from reference import assert_same_result, operator, random_values, reduce
 from torch.distributed.distributed_c10d import _coalescing_manager
 
@@ -51,6 +55,43 @@ def _mixed(rank, size, device):
 
 def test_messages_and_collectives_can_be_coalesced_together(ranks, device):
     ranks.run(2, _mixed, device)
+
+
+def _joined(rank, size, device):
+    tensors = [torch.full((3,), float(rank + index), device=device) for index in range(4)]
+    dist.all_reduce(torch.ones(1, device=device))
+    meet("set up")
+    time.sleep(0.2 * rank)
+    with _coalescing_manager(device=tensors[0].device, async_ops=True) as manager:
+        for tensor in tensors:
+            dist.broadcast(tensor, 1, async_op=True)
+    (work,) = manager.works
+    assert [tensor.tolist() for tensor in work.get_future().wait()] == [[1 + index] * 3 for index in range(4)]
+    assert work.get_future_result().wait() == 0
+
+
+def test_coalesced_calls_have_one_future(ranks, device):
+    ranks.run(2, _joined, device)
+
+
+def _one_deadline(rank, size, device):
+    """Each part ends within the time given, and the whole does not."""
+    tensor = torch.ones(1)
+    if rank == 1:
+        for _ in range(4):
+            time.sleep(0.4)
+            dist.broadcast(tensor, 0)
+        return
+    with _coalescing_manager(device=tensor.device, async_ops=True) as manager:
+        for _ in range(4):
+            dist.broadcast(tensor, 0, async_op=True)
+    with pytest.raises(dist.DistBackendError, match="timed out"):
+        manager.works[0].wait(timedelta(seconds=0.7))
+    manager.wait()
+
+
+def test_waiting_for_coalesced_calls_has_one_deadline(ranks):
+    ranks.run(2, _one_deadline)
 
 
 def _lists(rank, size, device):

@@ -21,7 +21,7 @@ def _configured(rank, size, device, name, value, message):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("value", ["off", "-1", "4x", "1.5", " 4", "4294967296"])
+@pytest.mark.parametrize("value", ["off", "-1", "4x", "1.5", "4 4", "4294967296"])
 def test_a_malformed_value_is_named_on_every_rank(ranks, name, value):
     ranks.run(2, _configured, "cpu", name, value, f'on rank 1: {name} must be a whole number .* not "{value}"')
 
@@ -75,7 +75,10 @@ def test_info_tells_the_path_and_counts_the_calls(ranks, device):
     ranks.run(2, _info, device)
 
 
-@pytest.mark.parametrize(("name", "choices"), [("YALI_TRANSPORT", "auto, ipc, host, nccl"), ("YALI_LOG", "warn, info")])
+@pytest.mark.parametrize(
+    ("name", "choices"),
+    [("YALI_TRANSPORT", "auto, ipc, host, nccl"), ("YALI_LOG", "warn, info"), ("YALI_ON_FAILURE", "hold, release")],
+)
 def test_an_unknown_choice_is_refused_with_the_list(ranks, name, choices):
     with pytest.raises(AssertionError, match=f'{name} must be one of {choices}, not "fast"'):
         ranks.run(2, _info, environment=[{name: "fast"}] * 2)
@@ -84,3 +87,40 @@ def test_an_unknown_choice_is_refused_with_the_list(ranks, name, choices):
 def test_ranks_must_ask_for_the_same_transport(ranks):
     with pytest.raises(AssertionError, match="YALI_TRANSPORT is host on rank 0 and auto on rank 1"):
         ranks.run(2, _info, environment=[{"YALI_TRANSPORT": "host"}, {"YALI_TRANSPORT": ""}])
+
+
+def _threads_and_islands(rank, size, device):
+    dist.barrier()
+    return yali_torch.info()["cpu"]["threads"], yali_torch.info()["islands"]
+
+
+def test_letter_case_and_spaces_make_no_difference(ranks):
+    clean = {
+        "YALI_CPU_THREADS": "3",
+        "YALI_TRANSPORT": "ipc",
+        "YALI_LOG": "info",
+        "YALI_ISLAND": "a",
+        "YALI_MAX_BLOCKS": "",
+    }
+    typed = {
+        "YALI_CPU_THREADS": " 3\r\n",
+        "YALI_TRANSPORT": "IPC ",
+        "YALI_LOG": "\tInfo",
+        "YALI_ISLAND": " a",
+        "YALI_MAX_BLOCKS": " ",
+    }
+    assert ranks.run(2, _threads_and_islands, environment=[clean, typed]) == [(3, [[0, 1]])] * 2
+
+
+def _wrapped_for_debugging(rank, size, device):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    try:
+        group = new_group()
+    finally:
+        dist.set_debug_level(dist.DebugLevel.OFF)
+    dist.barrier(group)
+    return yali_torch.info(group)["islands"]
+
+
+def test_info_sees_through_pytorchs_debugging_wrapper(ranks):
+    assert ranks.run(2, _wrapped_for_debugging) == [[[0, 1]]] * 2

@@ -26,7 +26,7 @@ def _refusals(rank, size, device):
         "cannot reduce bool with avg": lambda: dist.all_reduce(tensor(torch.bool), Op.AVG),
         "int32 with premul_sum": lambda: dist.all_reduce(tensor(torch.int32), dist._make_nccl_premul_sum(2.0)),
         "complex numbers with max": lambda: dist.group.WORLD.allreduce(tensor(torch.complex64), Op.MAX),
-        "cannot reduce tensors of Float8_e5m2": lambda: dist.all_reduce(tensor(torch.float8_e5m2)),
+        "cannot reduce tensors of Float8_e8m0fnu": lambda: dist.all_reduce(tensor(torch.float8_e8m0fnu)),
         "dense tensors.*layout Sparse": lambda: backend.broadcast(tensor().to_sparse(), 0),
         "expanded tensor": lambda: dist.all_reduce(tensor(count=1).expand(4)),
         "storage has been freed": lambda: dist.all_reduce(freed),
@@ -103,7 +103,7 @@ def _mismatch(rank, size, device, odd):
 
 
 @pytest.mark.parametrize("odd", ODD_CALLS)
-def test_a_mismatch_raises_on_every_rank_and_names_both_calls(ranks, device, odd):
+def test_a_mismatch_raises_on_every_rank_and_names_both_calls(ranks, device, odd, released):
     for message in ranks.run(2, _mismatch, device, odd):
         assert f"rank 1 called {odd}" in message and f"rank 0 called {USUAL}" in message
 
@@ -145,7 +145,7 @@ def _absent_rank(rank, size, device, count, connected):
 
 
 @pytest.mark.parametrize(("count", "connected"), [(4, False), (4, True), (40_000, True), (3_000_000, True)])
-def test_a_wait_ends_at_the_timeout_and_names_the_absent_rank(ranks, device, count, connected):
+def test_a_wait_ends_at_the_timeout_and_names_the_absent_rank(ranks, device, count, connected, released):
     ranks.run(3, _absent_rank, device, count, connected)
 
 
@@ -226,7 +226,7 @@ def _cannot_allocate(rank, size, device):
     if rank == 1:
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
     try:
-        with pytest.raises(dist.DistBackendError, match=r"on rank 1: cannot allocate \d+ bytes of shared memory"):
+        with pytest.raises(dist.DistBackendError, match=r"rank 1: cannot allocate \d+ bytes .* 100000 .*ulimit -f"):
             dist.all_reduce(torch.ones(1))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import before_rank_0, new_group, store
+from ranks import before_rank_0, new_group, on_islands, store
 from reference import SIZES, assert_same_bits, random_bits
 
 DTYPES = [torch.float32, torch.bfloat16, torch.complex64, torch.float8_e4m3fn, torch.bool]
@@ -174,3 +174,33 @@ def _opposite_orders(rank, size, device):
 @pytest.mark.parametrize("size", [2, 8])
 def test_two_groups_run_at_once_in_whatever_order_they_were_called(ranks, device, size):
     ranks.run(size, _opposite_orders, device)
+
+
+def _other_types(rank, size, device):
+    for count in (4, 400_000):
+        sent = torch.arange(count, dtype=torch.float32, device=device)
+        mine = (sent * (rank == 0)).view([torch.float32, torch.int32, torch.uint8][rank])
+        dist.broadcast(mine, 0)
+        dist.all_gather_into_tensor(gathered := mine.new_empty(size * len(mine)), mine)
+        assert torch.equal(gathered.view(torch.float32), sent.repeat(size))
+
+
+@pytest.mark.parametrize("labels", ["aaa", "aab"])
+def test_ranks_that_only_move_bytes_may_differ_in_their_types(ranks, device, labels):
+    ranks.run(3, _other_types, device, environment=on_islands(labels))
+
+
+def _splits_on_some_ranks(rank, size, device):
+    for count in (2, 200_000):
+        # Rank 0 spells out even splits, rank 1 has none, and the last two have uneven ones for each other.
+        splits = [count + 3 * ({rank, peer} == {2, 3}) for peer in range(size)]
+        sent = torch.cat([torch.full((split,), 10 * rank + peer, device=device) for peer, split in enumerate(splits)])
+        given = None if rank == 1 else splits
+        dist.all_to_all_single(received := torch.empty_like(sent), sent, given, given)
+        assert [part.unique().tolist() for part in received.split(splits)] == [
+            [10 * peer + rank] for peer in range(size)
+        ]
+
+
+def test_each_rank_may_spell_out_its_splits_or_not(ranks, device):
+    ranks.run(4, _splits_on_some_ranks, device)

@@ -7,7 +7,6 @@ import resource
 import signal
 import threading
 import time
-from datetime import timedelta
 from pathlib import Path
 
 import chaos
@@ -32,7 +31,7 @@ def _killed(rank, size, device, victim):
     with pytest.raises(dist.DistBackendError, match=f"rank {victim} was killed"):
         while True:
             dist.all_reduce(tensor)
-            tensor[0].item()
+            settle(device)
     with pytest.raises(dist.DistBackendError, match=f"rank {victim} was killed"):
         dist.barrier()
     if device == "cuda":  # PyTorch gives the new group only the device that the old one is bound to
@@ -165,41 +164,16 @@ def test_a_rank_that_has_finished_may_go(politely):
 def _destroyed_in_a_wait(rank, size, device):
     dist.all_reduce(tensor := torch.ones(4, device=device))
     settle(device)
-    shared = store()
-    if rank == 0:
-        work = dist.all_reduce(tensor, async_op=True)
-        dist.destroy_process_group()
-        shared.set("returned", "")
-    else:
-        shared.wait(["returned"], timedelta(seconds=30))
-    if device == "cuda":  # the kernel goes on waiting, for a peer that is merely late
-        work.wait() if rank == 0 else dist.all_reduce(tensor)
-        assert tensor.eq(4).all()
-    else:
-        with pytest.raises(dist.DistBackendError, match="rank 0 aborted"):
-            work.wait() if rank == 0 else dist.all_reduce(tensor)
-
-
-def test_destroying_a_group_does_not_wait_for_a_late_peer(device):
-    mortals.run(2, _destroyed_in_a_wait, device)
-
-
-def _destroyed_behind_a_kernel(rank, size, device):
-    dist.all_reduce(tensor := torch.ones(4, device=device))
-    shared = store()
-    if rank == 1:
-        return shared.wait(["returned"], timedelta(seconds=30))
-    dist.all_reduce(tensor)
-    work = dist.barrier(async_op=True)
+    time.sleep(3 * rank)
+    work = dist.all_reduce(tensor, async_op=True)
+    barrier = dist.barrier(async_op=True)
     dist.destroy_process_group()
-    with pytest.raises(dist.DistBackendError, match="rank 0 aborted"):
-        work.wait()
-    return shared.set("returned", "")
+    assert barrier.wait() and (device == "cpu" or work.wait())
+    return tensor.tolist()
 
 
-@pytest.mark.gpu
-def test_destroying_a_group_ends_a_barrier_that_waits_for_a_kernel():
-    mortals.run(2, _destroyed_behind_a_kernel, "cuda")
+def test_destroying_a_group_lets_its_calls_wait_for_a_late_peer(device):
+    assert mortals.run(2, _destroyed_in_a_wait, device) == [[4] * 4] * 2
 
 
 def _own_handler(rank, size, device):
@@ -272,7 +246,7 @@ def _skipped_replay(rank, size, device):
 
 
 @pytest.mark.gpu
-def test_a_skipped_replay_stops_the_peers_kernels(ranks):
+def test_a_skipped_replay_stops_the_peers_kernels(ranks, released):
     ranks.run(3, _skipped_replay, "cuda")
 
 

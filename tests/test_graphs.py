@@ -123,7 +123,7 @@ def _unordered_messages(rank, size, device):
                 work.wait()
 
 
-def test_a_replayed_message_that_overtakes_another_fails(ranks):
+def test_a_replayed_message_that_overtakes_another_fails(ranks, released):
     ranks.run(2, _unordered_messages, "cuda")
 
 
@@ -144,5 +144,5 @@ def _unordered_replays(rank, size, device):
                 dist.all_reduce(tensors[0])
 
 
-def test_replays_that_run_at_once_fail(ranks):
+def test_replays_that_run_at_once_fail(ranks, released):
     ranks.run(2, _unordered_replays, "cuda")

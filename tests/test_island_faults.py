@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from ranks import meet, new_group, on_islands, settle
 
+pytestmark = pytest.mark.usefixtures("released")
+
 
 def connected(device, timeout=600):
     group = new_group(timeout=600)
@@ -60,22 +62,32 @@ def test_splits_that_two_islands_disagree_on_raise_on_both(ranks, device, sent):
     ranks.run(3, _wrong_splits, device, sent, environment=on_islands("aab"), timeout=60)
 
 
-def _wrong_tag(rank, size, device):
+def _too_long(rank, size, device):
     group, tensor = connected(device, timeout=3)
-    with contextlib.suppress(dist.DistBackendError):  # without NCCL it waits for its own tag
+    with contextlib.suppress(dist.DistBackendError):
         if rank == 0:
-            dist.send(tensor, 1, group, tag=1)
+            dist.send(tensor, 1, group)
     if rank == 1:
-        with pytest.raises(dist.DistBackendError, match=r"with tag 2, but rank 0 sent 4000 bytes with tag 1|timed out"):
-            dist.recv(tensor, 0, group, tag=2)
-            assert tensor.isnan().all()
-            dist.recv(tensor, 0, group, tag=2)
+        with pytest.raises(dist.DistBackendError, match="expects 40 bytes with tag 0, but rank 0 sent 4000"):
+            dist.recv(tensor[:10], 0, group)
     meet("raised")
 
 
-@pytest.mark.gpu
-def test_a_gpu_message_with_another_tag_is_not_accepted(ranks):
-    ranks.run(2, _wrong_tag, "cuda", environment=on_islands("ab"), timeout=60)
+def test_a_cpu_message_longer_than_its_receive_is_named(ranks):
+    ranks.run(2, _too_long, environment=on_islands("ab"), timeout=60)
+
+
+def _sender_killed(rank, size, device):
+    meet("connected")
+    if rank == 1:
+        time.sleep(0.2)
+        signal.raise_signal(signal.SIGKILL)
+    with pytest.raises(dist.DistBackendError, match="rank 1 was killed"):
+        dist.recv(torch.ones(1), 1)
+
+
+def test_a_killed_sender_on_another_island_is_named():
+    mortals.run(2, _sender_killed, environment=on_islands("ab"))
 
 
 def _aborted_in_a_call(rank, size, device):

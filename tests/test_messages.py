@@ -103,23 +103,30 @@ def test_more_messages_than_there_are_flags(ranks):
 
 def _tags(rank, size, device, count):
     tensors = {tag: torch.full((count,), float(tag * (rank == 0)), device=device) for tag in (1, 2)}
-    if device == "cuda" and rank == 1:
-        dist.irecv(tensors[2], 0, tag=2)
-        torch.cuda.synchronize()
-        assert tensors[2].isnan().all()
-        with pytest.raises(dist.DistBackendError, match=r"expects \d+ bytes with tag 2, but .* with tag 1"):
-            dist.recv(tensors[1], 0, tag=1)
-    else:
-        post, tags = (dist.irecv, (2, 1)) if rank else (dist.isend, (1, 2))
-        for work in [post(tensors[tag], 1 - rank, tag=tag) for tag in tags]:
-            work.wait()
-        assert all(tensor.eq(tag).all() for tag, tensor in tensors.items())
-    meet("done")
+    post, tags = (dist.irecv, (2, 1)) if rank else (dist.isend, (1, 2))
+    for work in [post(tensors[tag], 1 - rank, tag=tag) for tag in tags]:
+        work.wait()
+    return [tensor.unique().tolist() for tensor in tensors.values()]
 
 
 @pytest.mark.parametrize("count", [3, 50_000])
-def test_tags_match_on_the_cpu_and_are_checked_on_the_gpu(ranks, device, count):
-    ranks.run(2, _tags, device, count)
+def test_tags_match_on_the_cpu_as_with_gloo_and_are_ignored_on_the_gpu_as_with_nccl(ranks, device, count):
+    assert ranks.run(2, _tags, device, count)[1] == ([[1], [2]] if device == "cpu" else [[2], [1]])
+
+
+def _first_messages_in_a_cycle(rank, size, device):
+    received = torch.empty(4, device=device)
+    for work in [
+        dist.isend(torch.full_like(received, rank), (rank + 1) % size),
+        dist.irecv(received, (rank - 1) % size),
+    ]:
+        work.wait()
+    return received.tolist()
+
+
+@pytest.mark.parametrize("size", [3, 8])
+def test_first_messages_may_form_a_cycle_outside_a_batch(ranks, device, size):
+    assert ranks.run(size, _first_messages_in_a_cycle, device) == [[(rank - 1) % size] * 4 for rank in range(size)]
 
 
 def _any_source(rank, size, device):
@@ -161,12 +168,12 @@ def test_a_cpu_message_arrives_though_nobody_waits_for_it(ranks):
 
 
 def _batch_works(rank, size, device):
-    works = exchange([(torch.ones(1), 1 - rank)], [(torch.ones(1), 1 - rank)])
-    return len(works), torch.cuda.is_initialized()
+    here = torch.ones(1, device=device)
+    return [len(exchange([(tensor, 1 - rank)], [(tensor.clone(), 1 - rank)])) for tensor in (here, torch.ones(1))]
 
 
-def test_a_batch_has_a_work_per_message_as_with_gloo_or_one_as_with_nccl(ranks):
-    assert all(works == (1 if uses_cuda else 2) for works, uses_cuda in ranks.run(2, _batch_works))
+def test_a_batch_has_a_work_per_message_as_with_gloo_or_one_as_with_nccl(ranks, device):
+    assert ranks.run(2, _batch_works, device) == [[2 if device == "cpu" else 1, 2]] * 2
 
 
 def _refused_batch(rank, size, device):
@@ -185,15 +192,15 @@ def test_a_refused_batch_leaves_the_group_as_it_was(ranks, device):
 
 def _wrong_length(rank, size, device):
     if rank == 0:
-        dist.send(torch.ones(3, device=device), 1)
+        dist.send(torch.ones(5, device=device), 1)
     else:
-        with pytest.raises(dist.DistBackendError, match=r"expects 16 bytes .* 12"):
+        with pytest.raises(dist.DistBackendError, match=r"expects 16 bytes .* 20"):
             dist.recv(torch.ones(4, device=device), 0)
             settle(device)
     meet("failed")
 
 
-def test_a_message_of_another_length_is_an_error(ranks, device):
+def test_a_message_longer_than_its_receive_is_an_error(ranks, device):
     ranks.run(2, _wrong_length, device)
 
 

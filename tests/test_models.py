@@ -38,8 +38,9 @@ def test_no_interleaving_loses_data_or_deadlocks(model, definitions, tmp_path):
         ("message_lane", "WITHOUT_WAITING_FOR_ROOM"),
         ("message_lane", "WITHOUT_WIPING"),
         ("vote", "WITHOUT_STAYING"),
-        ("vote", "WITHOUT_LANDING"),
-        ("vote", "WITHOUT_LOOKING_FOR_WITHDRAWALS"),
+        ("vote", "WITHOUT_ATOMICS"),
+        ("vote", "WITHOUT_HEEDING_A_CLOSED_WORD"),
+        ("vote", "WITHOUT_PARTING_AFTER_A_VETO"),
     ],
 )
 def test_every_safeguard_is_needed(model, removed, tmp_path):

@@ -52,6 +52,23 @@ def test_an_exception_on_one_rank_ends_the_job():
     assert job.returncode == 1
 
 
+@needs_mpi
+@pytest.mark.parametrize("start", [INIT, MPI4PY + INIT], ids=["yali", "mpi4py"])
+def test_a_rank_that_exits_is_named_at_once_whoever_finalises_mpi(start):
+    pytest.importorskip("mpi4py")
+    program = """
+if dist.get_rank() == 1:
+    raise SystemExit(3)
+try:
+    dist.all_reduce(torch.ones(1))
+except dist.DistBackendError as error:
+    print(error, flush=True)
+"""
+    job = mpirun(2, start + program)
+    assert b"rank 1 has destroyed the group or exited" in job.communicate(timeout=100)[0]
+    assert job.returncode == 3
+
+
 def test_without_a_library_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setattr(_mpi, "_OPEN_MPI", ["libabsent.so"])
     monkeypatch.setattr(_mpi, "_MPICH", [])

@@ -128,6 +128,20 @@ def test_a_path_can_be_forced(broken, transport):
     assert f"YALI_TRANSPORT is {transport}" in why
 
 
+def _on_every_thread(rank, size, device):
+    group, tensor = new_group(), torch.ones(3_000_000, device=device)
+    for _ in range(3):
+        work = dist.all_reduce(tensor, group=group, async_op=True)
+        work.get_future_result().wait()
+    dist.barrier(group, async_op=True).wait()
+    dist.destroy_process_group(group)
+    return _ten(rank, size, device)
+
+
+def test_no_thread_of_yalis_gets_a_context_on_another_gpu(broken):
+    assert agreed(broken("not_gpu_0", _on_every_thread))[0] in ("ipc", "host")
+
+
 @pytest.mark.skipif(torch.cuda.device_count() > 2, reason="needs ranks that share a GPU")
 def test_ranks_that_share_a_gpu_without_mps_get_one_warning():
     _, _, warnings = agreed(mortals.run(3, _ten, "cuda"))

@@ -147,5 +147,5 @@ def _other_width(rank, size, device):
 
 
 @pytest.mark.gpu
-def test_ranks_that_disagree_on_the_width_get_nans_and_an_error(ranks):
+def test_ranks_that_disagree_on_the_width_get_nans_and_an_error(ranks, released):
     ranks.run(2, _other_width, "cuda")

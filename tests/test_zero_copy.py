@@ -1,5 +1,6 @@
 """Calls on buffers that the peers have mapped, and memory that is freed while they have."""
 
+import functools
 import json
 import random
 import tempfile
@@ -29,7 +30,7 @@ def usage(name, group=None):
 def until_direct(call, group=None):
     """Repeats a call that checks itself until some rank has counted two as Direct, which host memory never does."""
     before = usage("direct_calls", group)
-    for done in range(200):
+    for done in range(1000):
         call()
         if done == 3 and yali_torch.info(group)["cuda"]["path"] == "host":
             assert usage("direct_calls", group) == usage("mapped_bytes", group) == 0
@@ -251,7 +252,8 @@ def test_memory_of_other_kinds_is_safe(setting, monkeypatch):
 
 
 def _given_back(rank, size, device):
-    summed(torch.empty(1, device=device))
+    until_direct(functools.partial(summed, torch.empty(MIB, device=device)))  # which makes the context for mappings
+    torch.cuda.empty_cache()
     before = free_memory("at first")
     kept = [torch.empty(GIB // 4, device=device)]
     summed(kept[0])
@@ -302,8 +304,33 @@ def test_a_nearly_full_gpu_gets_its_memory_back_while_a_peer_is_spinning(ipc):
         fresh.run(2, _nearly_full, "cuda")
 
 
+def _needs_the_lent_memory(rank, size, device):
+    """Rank 0's allocation needs all that is free and the lent segment, while rank 1's kernel waits for rank 0."""
+    kept, flag = [torch.empty(GIB // 4, device=device)], torch.ones(1, device=device)
+    until_direct(lambda: summed(kept[0]))
+    eventually(lambda: usage("mapped_bytes") == GIB)
+    meet("lent")
+    if rank == 1:
+        dist.all_reduce(flag)
+        store().set("spinning", "")
+        kept.clear()
+        torch.cuda.empty_cache()  # which is stuck in cudaFree meanwhile
+    else:
+        store().wait(["spinning"])
+        time.sleep(0.3)
+        kept.clear()
+        kept.append(torch.empty(torch.cuda.mem_get_info()[0] + GIB // 2, dtype=torch.uint8, device=device))
+        dist.all_reduce(flag)
+    assert flag.item() == size
+
+
+def test_an_allocation_gets_a_lent_segment_back_from_a_peer_that_waits_for_it(ipc):
+    with Ranks() as fresh:
+        fresh.run(2, _needs_the_lent_memory, "cuda")
+
+
 def _freed_beside_a_receive(rank, size, device, replays):
-    """Rank 1's receive ends only after its send, which unmapping in between would hold up for ever."""
+    """Rank 1's receive ends only after its send, which an unmapping that waited for kernels would hold up for ever."""
     kept, there, back = [torch.empty(8 * MIB, device=device)], *torch.ones(2, 4, device=device)
     until_direct(lambda: summed(kept[0]))
     for sender, tensor in enumerate((there, back)):
@@ -322,22 +349,19 @@ def _freed_beside_a_receive(rank, size, device, replays):
         dist.send(back, 0)
     else:
         store().wait(["spinning"])
-        time.sleep(0.1)
         kept.clear()
         torch.cuda.empty_cache()
-        assert usage("mapped_bytes") != 0
+        assert usage("mapped_bytes") == 0
         store().set("freed", "")
         dist.recv(back, 1)
         dist.send(there, 1)
-        eventually(lambda: usage("mapped_bytes") == 0)
     meet("unmapped")
     settle(device)
 
 
 @pytest.mark.parametrize("replays", [False, True])
-def test_a_rank_puts_off_unmapping_while_its_kernel_waits(ranks, ipc, replays):
+def test_a_rank_unmaps_while_its_kernel_waits(ranks, ipc, replays):
     ranks.run(2, _freed_beside_a_receive, "cuda", replays)
-    time.sleep(2)  # until the allocator waits for peers again
 
 
 def _always_ahead(rank, size, device):
@@ -372,7 +396,7 @@ def _mismatch(rank, size, device):
         settle(device)
 
 
-def test_a_vote_for_another_call_starts_nothing(ranks):
+def test_a_vote_for_another_call_starts_nothing(ranks, released):
     ranks.run(3, _mismatch, "cuda")
 
 
@@ -394,7 +418,7 @@ def _late_receiver(rank, size, device):
         pass_on()
 
 
-def test_a_late_receiver_fails_if_its_sender_has_given_up(ranks):
+def test_a_late_receiver_fails_if_its_sender_has_given_up(ranks, released):
     ranks.run(2, _late_receiver, "cuda")
 
 
@@ -416,7 +440,7 @@ def _late_peer(rank, size, device):
         dist.all_reduce(tensor, group=group)
 
 
-def test_a_late_peer_does_not_write_to_a_rank_that_has_given_up(ranks):
+def test_a_late_peer_does_not_write_to_a_rank_that_has_given_up(ranks, released):
     ranks.run(3, _late_peer, "cuda")
 
 

@@ -8,12 +8,10 @@ import torch.distributed as dist
 from yali_torch._extension import CUDA_REFUSAL, extension
 
 
-def _ranks_on_machine(has_parent: bool) -> int:
-    """How many of the job's ranks may compete with a group for a GPU's blocks. A Yali parent has counted them."""
-    from_torchrun = os.environ.get("LOCAL_WORLD_SIZE", "")
-    if from_torchrun.isdecimal():
-        return int(from_torchrun)
-    return dist.get_world_size() if dist.is_initialized() and not has_parent else 0
+def _ranks_on_machine() -> int:
+    """How many of the job's ranks may come to share a GPU with this one, if the launcher has said."""
+    from_torchrun = os.environ.get("LOCAL_WORLD_SIZE", "").strip()
+    return int(from_torchrun) if from_torchrun.isdecimal() else 0
 
 
 def backend_of(group: object) -> extension.ProcessGroupYali | None:
@@ -21,6 +19,9 @@ def backend_of(group: object) -> extension.ProcessGroupYali | None:
     if not isinstance(group, dist.ProcessGroup):
         return None
     backends = [group._get_backend(device) for device in group._device_types]
+    backends = [
+        getattr(backend, "wrapped_pg", backend) for backend in backends
+    ]  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps them
     return next((backend for backend in backends if isinstance(backend, extension.ProcessGroupYali)), None)
 
 
@@ -33,7 +34,7 @@ def create_backend(options: Any) -> extension.ProcessGroupYali:
         rank=options.group_rank,
         size=options.group_size,
         timeout=options.timeout,
-        ranks_on_machine=_ranks_on_machine(parent is not None),
+        ranks_on_machine=_ranks_on_machine(),
         cuda_refusal=CUDA_REFUSAL,
         parent=parent,
         ranks_in_parent=options.global_ranks_in_group,

@@ -60,7 +60,8 @@ class _Mpi:
     def _finalize(self, owner: int) -> None:
         # Finalising waits for all ranks. After an uncaught exception, exiting without it makes mpirun end the job.
         if os.getpid() == owner and not hasattr(sys, "last_value") and not self._ask("MPI_Finalized"):
-            self._call("MPI_Finalize")
+            # Left to the C library's exit, which comes after Yali has told its peers that this rank is gone.
+            ctypes.CDLL(None)["__cxa_atexit"](self._library.MPI_Finalize, None, None)
 
     def rank_and_size(self) -> tuple[int, int]:
         if self._ask("MPI_Finalized"):

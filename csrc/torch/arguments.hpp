@@ -82,9 +82,8 @@ class Arguments {
 
   [[nodiscard]] Step alltoall(const at::Tensor& output, const at::Tensor& input, c10::IntArrayRef output_splits,
                               c10::IntArrayRef input_splits) const {
-    const bool even = output_splits.empty() && input_splits.empty();
-    Step step =
-        checked({even ? Collective::kAlltoall : Collective::kAlltoallv, Operand::one(input), Operand::one(output)});
+    // Even splits here say nothing about what the other ranks have for each other.
+    Step step = checked({Collective::kAlltoallv, Operand::one(input), Operand::one(output)});
     step.input.cuts = cuts(input, input_splits, "input");
     step.output.cuts = cuts(output, output_splits, "output");
     check_kept(step.input.cuts[rank_] / input.itemsize(), step.output.cuts[rank_] / input.itemsize());

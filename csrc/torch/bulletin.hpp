@@ -56,7 +56,7 @@ class Bulletin {
     bool is_closed = false;
   };
 
-  void visit_store_locked() {
+  void visit_store_locked() try {
     if (state_->is_closed || std::exchange(state_->is_busy, true)) return;
     std::thread([state = state_] {
       std::unique_lock lock(state->mutex);
@@ -71,6 +71,9 @@ class Bulletin {
       state->is_busy = false;
       state->changed.notify_all();
     }).detach();
+  } catch (const std::system_error&) {  // no room for a thread; the next announcement or question tries again
+    state_->is_busy = false;
+    state_->own.reset();
   }
 
   static std::optional<std::string> visit(State& state, const std::optional<std::string>& own) {

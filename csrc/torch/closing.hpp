@@ -1,6 +1,8 @@
 // Closes groups whose kernels may still be waiting for a late peer, without holding up destroy_process_group.
 #pragma once
 
+#include <Python.h>
+
 #include <future>
 #include <list>
 #include <yali/group.hpp>
@@ -25,16 +27,16 @@ class Closing {
     on_exit(await_all, nullptr);  // only now, so that it runs before CUDA's own handlers
   }
 
-  /// For a group that is still alive as Python ends, which need not destroy it.
+  /// For a group that is still alive as Python ends, which need not destroy it. It stays usable in other `atexit`
+  /// functions, and is closed before MPI is finalised, which waits for ranks that may be waiting for this one.
   static void close_at_exit(const std::shared_ptr<yali::detail::Group>& comm) {
-    using Weak = std::weak_ptr<yali::detail::Group>;
-    const auto close_now = [](int status, void* argument) {
-      const auto group = std::unique_ptr<Weak>(static_cast<Weak*>(argument))->lock();
-      if (!group || group->is_forked_copy()) return;
-      if (status != 0 && group->uses_gpu()) group->abort();
-      group->close();
-    };
-    on_exit(close_now, new Weak(comm));
+    instance().left_open_.push_back(comm);
+    if (instance().left_open_.size() > 1) return;
+    Py_AtExit([] {
+      for (const auto& weak : instance().left_open_) {
+        if (const auto group = weak.lock(); group && !group->is_forked_copy()) close(group);
+      }
+    });
   }
 
  private:
@@ -65,6 +67,7 @@ class Closing {
 
   std::mutex mutex_;
   std::list<Entry> groups_;
+  std::vector<std::weak_ptr<yali::detail::Group>> left_open_;
 };
 
 }  // namespace yali_torch

@@ -36,9 +36,9 @@ class FlatBatch {
  public:
   explicit FlatBatch(std::span<const Message> batch) {
     for (const Message& message : batch) {
-      // Copying in first makes CUDA load its copy kernel now. Behind a receive, that would wait for the sender.
-      const Flat::Use received = message.tensors[0].is_cuda() ? Flat::Use::kUpdate : Flat::Use::kWrite;
-      flats_.emplace_back(message.tensors[0], message.sends ? Flat::Use::kRead : received);
+      // A receive copies in first: a CPU message may fill only its start, and CUDA must load its copy kernel now,
+      // since behind the receive that would wait for the sender.
+      flats_.emplace_back(message.tensors[0], message.sends ? Flat::Use::kRead : Flat::Use::kUpdate);
     }
     for (std::size_t index = 0; index < batch.size(); ++index) {
       const Message& message = batch[index];
@@ -46,9 +46,10 @@ class FlatBatch {
       // Unlike in C++, receives may overlap: PyTorch's pipelines greet both neighbours with one tensor.
       if (message.sends && is_received_into(flat, batch))
         flat = Flat(message.tensors[0], Flat::Use::kRead, /*must_copy=*/true);
+      const int tag = message.tensors[0].is_cuda() ? 0 : message.tag;  // NCCL ignores tags
       transfers.push_back({message.sends,
                            message.peer.value_or(yali::detail::kAnyPeer),
-                           {yali::detail::Envelope::kMessage, message.tag},
+                           {{}, tag},
                            flat.data(),
                            flat.bytes(),
                            yali::detail::is_floating(type_of(message.tensors[0]))});
@@ -81,7 +82,8 @@ inline c10::intrusive_ptr<c10d::Work> post_on_host(const std::shared_ptr<yali::d
   auto work = c10::make_intrusive<MessageWork>(comm, describe(batch), batch[0].peer.value_or(-1));
   const auto flat = std::make_shared<FlatBatch>(batch);
   flat->transfers[0].source = work->source();
-  comm->post(flat->transfers, comm->timeout(), [work, flat](const std::exception_ptr& error) {
+  comm->post(flat->transfers, {comm->timeout(), work->waiters()}, [work, flat](const std::exception_ptr& error) {
+    work->cause = error;
     try {
       with_torch_errors([&] {
         if (error) std::rethrow_exception(error);

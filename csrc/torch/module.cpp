@@ -76,6 +76,16 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   group.def("_usage", describe_usage, py::arg("on_gpu"));
   // PyTorch calls it on the ranks outside a new group, which NCCL needs and Yali does not.
   group.def("perform_nocolor_split", [](ProcessGroupYali& /*group*/, const py::object& /*device*/) {});
+  group.def("_check", &ProcessGroupYali::check);
+  // One backend serves both devices, so only the caller knows which a batch of messages is for.
+  group.def_property_readonly("supports_coalescing", [](ProcessGroupYali& self) {
+    const py::object device = py::module_::import("sys").attr("_getframe")().attr("f_locals").attr("get")("device");
+    return self.supportsCoalescing() && !py::getattr(device, "type", py::none()).equal(py::str("cpu"));
+  });
+  // NCCL needs memory from its own allocator for zero-copy, and Yali takes the default one's.
+  group.def_property_readonly("mem_allocator", [](ProcessGroupYali& /*group*/) { return py::none(); });
+  for (const char* name : {"register_mem_pool", "deregister_mem_pool"})
+    group.def(name, [](ProcessGroupYali& /*group*/, const py::args& /*pool*/, const py::kwargs& /*options*/) {});
 #ifndef C10D_BACKEND_HAS_WINDOW
   // Before 2.14, split_group makes a deep copy of it, which only NCCL's and Gloo's options allow.
   group.def_property_readonly("options", [](ProcessGroupYali& /*group*/) { return py::none(); });

@@ -66,9 +66,9 @@ class MonitoredBarrier {
     const auto state = std::make_shared<std::pair<Sheet, std::promise<Sheet>>>();
     state->first = std::move(sheet);
     std::future<Sheet> future = state->second.get_future();
-    const yali::detail::Transfer transfer{sends, peer, yali::detail::Envelope::internal("monitored barrier", 0),
-                                          yali::detail::bytes_at(state->first.data()), state->first.size()};
-    comm_.post({&transfer, 1}, timeout, [state](const std::exception_ptr& error) {
+    const yali::detail::Transfer transfer{
+        sends, peer, {"monitored_barrier()"}, yali::detail::bytes_at(state->first.data()), state->first.size()};
+    comm_.post({&transfer, 1}, {timeout}, [state](const std::exception_ptr& error) {
       error ? state->second.set_exception(error) : state->second.set_value(state->first);
     });
     return future;

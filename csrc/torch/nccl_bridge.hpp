@@ -30,7 +30,7 @@ class NcclBridge final : public yali::detail::GpuBridge {
   NcclBridge& operator=(const NcclBridge&) = delete;
 
   ~NcclBridge() override {
-    end(&c10d::Backend::shutdown, {});
+    end(&c10d::Backend::shutdown);
     ended_.wait_for(std::chrono::seconds(10));
   }
 
@@ -67,7 +67,7 @@ class NcclBridge final : public yali::detail::GpuBridge {
   }
 
   bool has_failed() override { return backend_->getError() != c10d::ErrorType::SUCCESS; }
-  void abort() override { end(&c10d::Backend::abort, kTimeToWarn); }
+  void abort() override { end(&c10d::Backend::abort); }
 
  private:
   /// For what can wait for a peer without a deadline.
@@ -79,10 +79,9 @@ class NcclBridge final : public yali::detail::GpuBridge {
     return ended;
   }
 
-  void end(void (c10d::Backend::*way)(), std::chrono::milliseconds delay) {
+  void end(void (c10d::Backend::*way)()) {
     std::call_once(ending_, [&] {
-      ended_ = in_background([backend = backend_, connected = connected_, way, delay] {
-        std::this_thread::sleep_for(delay);
+      ended_ = in_background([backend = backend_, connected = connected_, way] {
         connected.wait();
         ((*backend).*way)();
       });

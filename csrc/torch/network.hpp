@@ -9,24 +9,29 @@
 
 #include "bulletin.hpp"
 #include "nccl_bridge.hpp"
+#include "store_bootstrap.hpp"
 
 namespace yali_torch {
 
 class TorchNetwork final : public yali::detail::Network {
  public:
-  /// No other group has used the store's keys.
-  TorchNetwork(c10::intrusive_ptr<c10d::Store> store, int rank, int size)
-      : store_(std::move(store)), rank_(rank), size_(size) {}
+  /// The bootstrap lives until connect() has returned.
+  explicit TorchNetwork(const StoreBootstrap& bootstrap)
+      : bootstrap_(bootstrap), rank_(bootstrap.rank()), size_(bootstrap.size()) {}
 
   [[nodiscard]] std::string name() const override { return "gloo"; }
+  [[nodiscard]] int size() const override { return size_; }
+  [[nodiscard]] int highest_tag() const override { return INT32_MAX; }
   [[nodiscard]] bool takes_threads() const override { return true; }
 
   void connect(yali::detail::Timeout timeout) override {
+    store_ = bootstrap_.own_store();
+    bulletin_ = std::make_unique<Bulletin>(store_);
     gloo_ = ask<BackendPtr>("make_gloo", part_of_store("gloo"), rank_, size_, timeout);
   }
 
   void close() override {
-    bulletin_.close();
+    if (bulletin_) bulletin_->close();
     const std::lock_guard lock(mutex_);
     gloo_ = nullptr;
   }
@@ -37,13 +42,13 @@ class TorchNetwork final : public yali::detail::Network {
     return std::make_unique<GlooPassage>(*gloo_, transfer);
   }
 
-  void announce(const std::string& failure) override { bulletin_.announce(failure); }
-  std::optional<std::string> listen() override { return bulletin_.listen(); }
+  void announce(const std::string& failure) override { bulletin_->announce(failure); }
+  std::optional<std::string> listen() override { return bulletin_->listen(); }
 
   /// Gloo refuses a receive once the connection has closed. Nothing is ever sent to this one.
   bool has_lost(int rank) override {
     try {
-      start({false, rank, yali::detail::Envelope::internal("probe", 0), nullptr, 0});
+      start({false, rank, {{}, yali::detail::kProbeTag}, nullptr, 0});
       return false;
     } catch (const std::exception&) {
       return true;
@@ -68,10 +73,7 @@ class TorchNetwork final : public yali::detail::Network {
    public:
     GlooPassage(c10d::Backend& gloo, const yali::detail::Transfer& transfer)
         : source_(transfer.sends ? nullptr : transfer.source) {
-      // Gloo ends the process if a message is longer than its receive, so those of different lengths must not match.
-      const std::string label =
-          yali::detail::join(transfer.envelope.context, " ", transfer.envelope.tag, " ", transfer.bytes);
-      const auto tag = static_cast<int>(std::hash<std::string>()(label) & INT32_MAX);
+      const auto tag = static_cast<int>(transfer.envelope.tag);
       std::vector<at::Tensor> bytes =
           borrow(transfer.bytes != 0 ? transfer : yali::detail::Transfer{{}, {}, {}, &filler_, 1}, at::kCPU);
       work_ = transfer.sends                            ? gloo.send(bytes, transfer.peer, tag)
@@ -108,10 +110,11 @@ class TorchNetwork final : public yali::detail::Network {
     return c10::make_intrusive<c10d::PrefixStore>(name, store_);
   }
 
+  const StoreBootstrap& bootstrap_;
   c10::intrusive_ptr<c10d::Store> store_;
   int rank_;
   int size_;
-  Bulletin bulletin_{store_};
+  std::unique_ptr<Bulletin> bulletin_;
   std::mutex mutex_;
   BackendPtr gloo_;
 };

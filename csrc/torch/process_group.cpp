@@ -9,6 +9,7 @@
 #include "arguments.hpp"
 #include "closing.hpp"
 #include "interrupts.hpp"
+#include "joined_work.hpp"
 #include "monitored_barrier.hpp"
 #include "network.hpp"
 #include "sparse.hpp"
@@ -29,15 +30,20 @@ bool process_uses_cuda() {
   return at::detail::getCUDAHooks().isBuilt() && c10::getDeviceAllocator(at::kCUDA)->initialized();
 }
 
+/// That GPU, or else the thread's current one, if the process has a context there.
+std::optional<int> gpu_in_use(std::optional<int> device) {
+  if (!process_uses_cuda()) return std::nullopt;
+  if (!device) device = c10::impl::VirtualGuardImpl(at::kCUDA).getDevice().index();
+  return at::detail::getCUDAHooks().hasPrimaryContext(static_cast<c10::DeviceIndex>(*device)) ? device : std::nullopt;
+}
+
 /// The current stream of the GPU that this rank works on, if it works on one.
 std::optional<c10::Stream> gpu_stream_in_use(const Group& comm, const c10d::BarrierOptions& options) {
-  if (!process_uses_cuda()) return std::nullopt;
-  const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
-  c10::Device device = cuda.getDevice();
-  if (options.device && options.device->is_cuda() && options.device->has_index()) device = *options.device;
-  if (const std::optional<int> index = comm.device()) device.set_index(static_cast<c10::DeviceIndex>(*index));
-  if (!at::detail::getCUDAHooks().hasPrimaryContext(device.index())) return std::nullopt;
-  return cuda.getStream(device);
+  std::optional<int> device = comm.device();
+  if (!device && options.device && options.device->is_cuda() && options.device->has_index())
+    device = options.device->index();
+  if (!(device = gpu_in_use(device))) return std::nullopt;
+  return c10::impl::VirtualGuardImpl(at::kCUDA).getStream({at::kCUDA, static_cast<c10::DeviceIndex>(*device)});
 }
 
 }  // namespace
@@ -52,7 +58,10 @@ c10::intrusive_ptr<ProcessGroupYali> ProcessGroupYali::create(StorePtr store, in
   if (parent != nullptr)
     options.ranks_on_machine = std::max(options.ranks_on_machine, parent->comm_->ranks_on_machine());
   auto bootstrap = std::make_unique<StoreBootstrap>(store, rank, size);
-  auto network = std::make_unique<TorchNetwork>(bootstrap->own_store(), rank, size);
+  auto network = std::make_unique<TorchNetwork>(*bootstrap);
+  // So that sub-groups count this rank even before its first GPU call, whatever the launcher has told them.
+  if (const std::optional<int> device = cuda_refusal.empty() ? gpu_in_use(std::nullopt) : std::nullopt)
+    with_torch_errors([&] { yali::detail::gpu_runtime->enrol(*device); });
   auto comm = with_torch_errors(
       [&] { return std::make_shared<Group>(std::move(bootstrap), options, witness, std::move(network)); });
   auto group = c10::make_intrusive<ProcessGroupYali>(std::move(comm), std::move(store), std::move(cuda_refusal));
@@ -70,7 +79,7 @@ ProcessGroupYali::ProcessGroupYali(std::shared_ptr<Group> comm, StorePtr store, 
 
 ProcessGroupYali::~ProcessGroupYali() {
   if (comm_->is_forked_copy()) static_cast<void>(scheduler_.release());  // which keeps `comm_` alive too
-  shutdown();
+  close();
 }
 
 void ProcessGroupYali::end_all_threads(bool after_error) {
@@ -84,18 +93,39 @@ void ProcessGroupYali::end_all_threads(bool after_error) {
   }
   for (const auto& group : groups) group->comm_->hurry(after_error);
   for (const auto& group : groups) {
-    group->scheduler_->end_thread();
+    group->scheduler_->end_threads();
     group->comm_->flush();
     Closing::close_at_exit(group->comm_);
   }
 }
 
+void ProcessGroupYali::close() {
+  if (comm_->is_forked_copy()) return;
+  const auto released = without_gil();
+  scheduler_->end_threads();
+  Closing::close(comm_);
+}
+
+void ProcessGroupYali::abort() {
+  comm_->let_go();
+  comm_->abort();
+}
+
+/// A program that knows of no failure does not let the group go: if a queued call fails later, it is past hearing of
+/// it.
 void ProcessGroupYali::shutdown() {
   if (comm_->is_forked_copy()) return;
   const auto released = without_gil();
-  comm_->hurry(true);
-  scheduler_->end_thread();
-  Closing::close(comm_);
+  const bool is_in_doubt = comm_->is_in_doubt();
+  if (is_in_doubt) comm_->let_go();
+  // The group whose stream is held may be the next to be destroyed, so this must not wait for it.
+  if (yali::detail::HeldStreams::any() && scheduler_->is_waiting_for_gpu())
+    comm_->fail(std::make_exception_ptr(yali::AbortError("the group was destroyed while a failed call held a stream")));
+  close();
+  // What follows is often the last checkpoint.
+  if (is_in_doubt || !comm_->has_failed_on_gpu()) return;
+  comm_->let_go();
+  with_torch_errors([&] { comm_->check(); });
 }
 
 c10d::ErrorType ProcessGroupYali::getError() {
@@ -128,7 +158,8 @@ c10::intrusive_ptr<c10d::Backend> ProcessGroupYali::split(const StorePtr& store,
 c10::intrusive_ptr<c10d::Backend> ProcessGroupYali::shrink(const std::vector<std::int64_t>& excluded, int flags,
                                                            const c10::intrusive_ptr<Options>& options) {
   constexpr int kShrinkAbort = 1;
-  if (flags == kShrinkAbort) abort();
+  comm_->let_go();
+  if (flags == kShrinkAbort) comm_->abort();
   std::vector<int> survivors;
   for (int rank = 0; rank < size_; ++rank) {
     if (std::ranges::find(excluded, rank) == excluded.end()) survivors.push_back(rank);
@@ -295,6 +326,8 @@ WorkPtr ProcessGroupYali::alltoall_base(at::Tensor& output, at::Tensor& input, s
 }
 
 /// Always meets on the host, after this rank's GPU work. Ranks then agree whatever device each one names.
+/// Once the group has used the GPU it is apart from the CPU's collectives, as with "cpu:gloo,cuda:nccl": another thread
+/// may be making those, to save a checkpoint.
 WorkPtr ProcessGroupYali::barrier(const c10d::BarrierOptions& options) {
   with_torch_errors([&] { comm_->check_not_forked(); });
   std::shared_ptr<c10::Event> gpu_work;
@@ -303,10 +336,17 @@ WorkPtr ProcessGroupYali::barrier(const c10d::BarrierOptions& options) {
     gpu_work = std::make_shared<c10::Event>(at::kCUDA);
     gpu_work->record(*stream);
   }
-  return launch_collective({OpType::BARRIER, "yali:barrier", {}, {}}, {at::kCPU, options.asyncOp, options.timeout},
-                           [gpu_work](Group& comm, const Placement& where) {
-                             if (gpu_work) comm.await_gpu([&] { return gpu_work->query(); });
-                             comm.run(yali::detail::Call{}, where);
+  const Route route{.device = at::kCPU,
+                    .async = options.asyncOp,
+                    .timeout = options.timeout,
+                    .follows_gpu = comm_->device().has_value()};
+  return launch_collective({OpType::BARRIER, "yali:barrier", {}, {}}, route,
+                           [gpu_work, await_cpu_calls = route.follows_gpu ? scheduler_->fence_cpu_calls() : nullptr](
+                               Group& comm, const Placement& where) {
+                             if (gpu_work) comm.await_gpu([&] { return has_passed(*gpu_work); });
+                             if (!await_cpu_calls) return comm.run(yali::detail::Call{}, where);
+                             await_cpu_calls();
+                             comm.meet(comm.timeout(where.timeout));
                            });
 }
 
@@ -352,7 +392,7 @@ WorkPtr ProcessGroupYali::post(const std::vector<Message>& batch, c10::Device de
   });
 }
 
-/// batch_isend_irecv returns one Work if so, as with NCCL, and otherwise one per message, as with Gloo.
+/// batch_isend_irecv returns one Work if so, as with NCCL, and otherwise one per message, as with Gloo. See module.cpp.
 bool ProcessGroupYali::supportsCoalescing() const { return process_uses_cuda(); }
 
 void ProcessGroupYali::startCoalescing() {

@@ -85,7 +85,10 @@ class ProcessGroupYali final : public c10d::Backend {
   std::uint64_t getSequenceNumberForGroup() override { return collectives_; }
   void setTimeout(std::chrono::milliseconds timeout) override { comm_->set_timeout(timeout); }
   c10d::ErrorType getError() override;
-  void abort() override { comm_->abort(); }
+  void check() {
+    with_torch_errors([&] { comm_->check(); });
+  }
+  void abort() override;
   void shutdown() override;
 
   /// For Python's exit: a thread that asks for the GIL while Python is finalising aborts the process.
@@ -98,6 +101,7 @@ class ProcessGroupYali final : public c10d::Backend {
     std::vector<Message> messages;
   };
 
+  void close();
   [[nodiscard]] Arguments arguments(const char* call) const;
   template <class CollectiveOptions>
   WorkPtr run(c10d::OpType type, const char* title, const CollectiveOptions& options, Steps steps);

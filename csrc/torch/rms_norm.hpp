@@ -20,9 +20,9 @@ struct NormArguments {
 
   void check() const {
     for (const at::Tensor* tensor : {&x, &residual, &weight}) check_readable(*tensor, kCall);
-    TORCH_CHECK_TYPE(x.is_floating_point() && native_type(x.scalar_type()) && weight.is_floating_point(),
-                     "yali: ", kCall, " takes floats of 16 to 64 bits, and got an x of ", x.scalar_type(),
-                     " and a weight of ", weight.scalar_type());
+    TORCH_CHECK_TYPE(x.is_floating_point() && x.itemsize() > 1 && weight.is_floating_point(), "yali: ", kCall,
+                     " takes floats of 16 to 64 bits, and got an x of ", x.scalar_type(), " and a weight of ",
+                     weight.scalar_type());
     check_alike(x, "an x", residual, "a residual", kCall);
     TORCH_CHECK_VALUE(weight.device() == x.device(), "yali: ", kCall, " got an x on ", x.device(), " and a weight on ",
                       weight.device());

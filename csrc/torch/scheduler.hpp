@@ -2,7 +2,6 @@
 #pragma once
 
 #include <ATen/record_function.h>
-#include <pybind11/pybind11.h>
 
 #include <map>
 
@@ -13,12 +12,6 @@ namespace yali_torch {
 
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
-/// Yali's threads take the GIL to run callbacks and to drop tensors, so whoever waits for them must not hold it.
-inline std::unique_ptr<pybind11::gil_scoped_release> without_gil() {
-  const bool held = Py_IsInitialized() != 0 && PyGILState_Check() != 0;
-  return held ? std::make_unique<pybind11::gil_scoped_release>() : nullptr;
-}
-
 struct Route {
   static constexpr int kCollectives = -1;
   static constexpr int kCurrentStream = -2;
@@ -27,6 +20,7 @@ struct Route {
   bool async;
   std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
   int side_stream = kCollectives;  // which one an asynchronous GPU call takes
+  bool follows_gpu = false;        // it runs on the host, but in the order of the GPU's calls
 
   /// A send must not hold up a later receive, nor one peer another.
   static int channel(int peer, bool sends) { return 2 * peer + (sends ? 1 : 0); }
@@ -36,7 +30,20 @@ class Scheduler {
  public:
   /// `cuda_refusal` is empty if this build has kernels, and otherwise the error for a CUDA tensor.
   Scheduler(std::shared_ptr<yali::detail::Group> comm, std::string cuda_refusal)
-      : comm_(std::move(comm)), cuda_refusal_(std::move(cuda_refusal)) {}
+      : comm_(std::move(comm)), cuda_refusal_(std::move(cuda_refusal)) {
+    // Waiting for a future does not pass through Yali, so a callback that does it shows only by its time.
+    comm_->roster().watchdog().each_round([&comm = *comm_, weak = std::weak_ptr(host_queue_)] {
+      const auto queue = weak.lock();
+      if (!queue || !queue->is_held_up(comm.timeout())) return;
+      comm.fail(std::make_exception_ptr(yali::TimeoutError(c10::str(
+          "a future's callback has held up the group's later calls", yali::detail::quote_timeout(comm.timeout()),
+          ". To wait there for a later call, use the wait() or get_future() of its work"))));
+      try {
+        queue->pass_callback();
+      } catch (const yali::Error&) {  // no room for a thread; the next round tries again
+      }
+    });
+  }
 
   [[nodiscard]] const std::string& cuda_refusal() const { return cuda_refusal_; }
 
@@ -59,12 +66,15 @@ class Scheduler {
     };
 
     if (route.device.is_cpu()) {
+      const auto& queue = route.follows_gpu ? gpu_waits_ : host_queue_;
       if (!route.async) {
-        host_queue_.run(run_now);
+        queue->run(run_now);
         return nullptr;
       }
-      auto work = c10::make_intrusive<HostWork>(comm_, call, host_queue_.id());
-      host_queue_.post([work, run = std::move(run), where] { work->run([&] { run(where); }); });
+      auto work = c10::make_intrusive<HostWork>(comm_, call, queue);
+      with_torch_errors([&] {
+        post_or_fail(*queue, *comm_, [work, run = std::move(run), where] { work->run([&] { run(where); }); });
+      });
       return work;
     }
 
@@ -84,11 +94,19 @@ class Scheduler {
     }
     const c10::StreamGuard on_its_stream(stream);
     run_now();
-    return c10::make_intrusive<DeviceWork>(comm_, call, stream);
+    return c10::make_intrusive<DeviceWork>(comm_, call, stream, gpu_waits_);
   }
 
   /// Finishes the queued CPU calls. Later ones run on their caller's thread.
-  void end_thread() { host_queue_.end_thread(); }
+  void end_threads() {
+    host_queue_->end_thread();
+    gpu_waits_->end_thread();
+  }
+
+  [[nodiscard]] bool is_waiting_for_gpu() { return !gpu_waits_->is_idle(); }
+
+  /// See HostQueue::fence.
+  [[nodiscard]] std::function<void()> fence_cpu_calls() { return host_queue_->fence(); }
 
  private:
   /// As Work does it, so that tools see Yali's calls the way they see other backends'.
@@ -118,7 +136,8 @@ class Scheduler {
   std::string cuda_refusal_;
   std::mutex mutex_;
   std::map<std::pair<c10::DeviceIndex, int>, c10::Stream> side_streams_;
-  yali::detail::HostQueue host_queue_;
+  std::shared_ptr<yali::detail::HostQueue> host_queue_ = std::make_shared<yali::detail::HostQueue>();
+  std::shared_ptr<yali::detail::HostQueue> gpu_waits_ = std::make_shared<yali::detail::HostQueue>();
 };
 
 }  // namespace yali_torch

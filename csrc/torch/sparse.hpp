@@ -4,10 +4,20 @@
 
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/tensor.h>
+#include <c10/core/Event.h>
 
 #include "step.hpp"
 
 namespace yali_torch {
+
+/// Waits for the calls made so far, and throws if one has failed, where a synchronisation would stay behind it.
+inline void finish_calls(yali::detail::Group& comm, const at::Tensor& tensor) {
+  if (!tensor.is_cuda()) return;
+  c10::Event done(at::kCUDA);
+  done.record(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(tensor.device()));
+  comm.await_gpu([&] { return done.query(); });
+  comm.check();
+}
 
 /// How many rows each rank has. This waits for the GPU.
 inline std::vector<std::int64_t> count_rows(yali::detail::Group& comm, const at::Tensor& own,
@@ -16,8 +26,8 @@ inline std::vector<std::int64_t> count_rows(yali::detail::Group& comm, const at:
   const at::Tensor mine = at::tensor({own._nnz(), shape}, own._indices().options());
   at::Tensor all = mine.new_empty({comm.size(), 2});
   Step{Collective::kAllgather, Operand::one(mine), Operand::evenly_cut(all, comm.size())}.run(comm, where);
+  finish_calls(comm, all);
   all = all.cpu();
-  comm.check();
   std::vector<std::int64_t> rows;
   for (int rank = 0; rank < comm.size(); ++rank) {
     const std::int64_t* theirs = all.const_data_ptr<std::int64_t>() + 2 * static_cast<std::ptrdiff_t>(rank);
@@ -40,11 +50,7 @@ inline void allreduce_sparse_tensor(yali::detail::Group& comm, const at::Tensor&
   const at::Tensor indices = own._indices().new_empty({total, own.sparse_dim()});
   Step{Collective::kAllgather, Operand::one(own._indices().t()), Operand::list(indices.split_with_sizes(rows))}.run(
       comm, where);
-  if (where.gpu) {
-    // Indices that never arrived must not reach a kernel.
-    c10::impl::VirtualGuardImpl(at::kCUDA).getStream(tensor.device()).synchronize();
-    comm.check();
-  }
+  finish_calls(comm, indices);  // indices that never arrived must not reach a kernel
 
   std::vector<std::int64_t> shape = own._values().sizes().vec();
   shape[0] = total;

@@ -19,11 +19,21 @@ using Tensors = std::vector<at::Tensor>;
 inline std::optional<yali::DataType> native_type(at::ScalarType type) {
   using yali::DataType;
   constexpr std::pair<at::ScalarType, DataType> kTypes[] = {
-      {at::kFloat, DataType::kFloat32},  {at::kBFloat16, DataType::kBFloat16}, {at::kHalf, DataType::kFloat16},
-      {at::kDouble, DataType::kFloat64}, {at::kLong, DataType::kInt64},        {at::kInt, DataType::kInt32},
-      {at::kShort, DataType::kInt16},    {at::kChar, DataType::kInt8},         {at::kByte, DataType::kUInt8},
-      {at::kUInt16, DataType::kUInt16},  {at::kUInt32, DataType::kUInt32},     {at::kUInt64, DataType::kUInt64},
+      {at::kFloat, DataType::kFloat32},
+      {at::kBFloat16, DataType::kBFloat16},
+      {at::kHalf, DataType::kFloat16},
+      {at::kDouble, DataType::kFloat64},
+      {at::kLong, DataType::kInt64},
+      {at::kInt, DataType::kInt32},
+      {at::kShort, DataType::kInt16},
+      {at::kChar, DataType::kInt8},
+      {at::kByte, DataType::kUInt8},
+      {at::kUInt16, DataType::kUInt16},
+      {at::kUInt32, DataType::kUInt32},
+      {at::kUInt64, DataType::kUInt64},
       {at::kBool, DataType::kBool},
+      {at::kFloat8_e4m3fn, DataType::kFloat8E4M3},
+      {at::kFloat8_e5m2, DataType::kFloat8E5M2},
   };
   for (const auto& [theirs, ours] : kTypes) {
     if (theirs == c10::toRealValueType(type)) return ours;

@@ -1,6 +1,7 @@
 // The handles that asynchronous calls return.
 #pragma once
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 
@@ -12,6 +13,7 @@
 #include <yali/group.hpp>
 
 #include "errors.hpp"
+#include "gil.hpp"
 
 namespace yali_torch {
 
@@ -28,13 +30,14 @@ class YaliWork : public c10d::Work {
   YaliWork(std::shared_ptr<yali::detail::Group> comm, const CallInfo& call, const char* profiled_as)
       : Work(comm->rank(), call.type, profiled_as, call.inputs), comm_(std::move(comm)), outputs_(call.outputs) {}
 
-  std::vector<at::Tensor> result() override { return outputs_; }
+  std::vector<at::Tensor> result() override {
+    const auto released = without_gil();
+    wait(kNoTimeout);
+    return outputs_;
+  }
 
   bool wait(std::chrono::milliseconds timeout) override {
-    if (timeout != kNoTimeout) {
-      std::unique_lock lock(mutex_);
-      if (!cv_.wait_for(lock, timeout, [&] { return completed_; })) raise_wait_timeout(timeout);
-    }
+    if (timeout != kNoTimeout) await_end(timeout);
     try {
       return Work::wait(kNoTimeout);
     } catch (...) {
@@ -44,6 +47,23 @@ class YaliWork : public c10d::Work {
   }
 
  protected:
+  using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
+
+  /// The value of get_future_result() for a call that has ended.
+  static c10::IValue outcome(yali::detail::Group& comm, bool has_failed) {
+    using c10d::WorkResult;
+    const std::exception_ptr error = has_failed ? comm.error() : nullptr;
+    const bool timed_out = error && yali::detail::holds<yali::TimeoutError>(error);
+    if (has_failed) comm.mark_raised();
+    return static_cast<std::int64_t>(timed_out    ? WorkResult::TIMEOUT
+                                     : has_failed ? WorkResult::COMM_ERROR
+                                                  : WorkResult::SUCCESS);
+  }
+  void await_end(std::chrono::milliseconds timeout) {
+    std::unique_lock lock(mutex_);
+    if (!cv_.wait_for(lock, timeout, [&] { return completed_; })) raise_wait_timeout(timeout);
+  }
+
   static void raise_wait_timeout(std::chrono::milliseconds timeout) {
     C10_THROW_ERROR(DistBackendError, c10::str("yali: wait() timed out after ", timeout.count(),
                                                " ms. The call goes on until it ends or the group's timeout passes"));
@@ -65,6 +85,13 @@ class MessageWork final : public YaliWork {
 
   using Work::finish;
 
+  std::exception_ptr cause;  // of a failure, as the library has it. Set before finish().
+
+  [[nodiscard]] std::shared_ptr<const yali::detail::Waiters> waiters() const { return waiters_; }
+
+  /// As Gloo's, it completes in wait().
+  FuturePtr getFutureResult() override { return outcome_; }
+
   /// For the messenger to fill in before it finishes the work.
   int* source() { return &source_; }
 
@@ -76,27 +103,52 @@ class MessageWork final : public YaliWork {
 
   bool wait(std::chrono::milliseconds timeout) override {
     with_torch_errors([&] { comm_->check_not_forked(); });
+    const yali::detail::Waiters::Scope waiting(*waiters_);
     comm_->help_until([&] { return isCompleted(); });
-    return YaliWork::wait(timeout);
+    if (timeout != kNoTimeout) await_end(timeout);
+    try {
+      YaliWork::wait(kNoTimeout);
+    } catch (...) {
+      if (cause) comm_->mark_raised(cause);
+      conclude(/*has_failed=*/true);
+      throw;
+    }
+    conclude(/*has_failed=*/false);
+    return true;
   }
 
  private:
+  void conclude(bool has_failed) {
+    if (!is_concluded_.exchange(true)) outcome_->markCompleted(outcome(*comm_, has_failed));
+  }
+
   int source_;
+  std::shared_ptr<yali::detail::Waiters> waiters_ = std::make_shared<yali::detail::Waiters>();
+  FuturePtr outcome_ = c10::make_intrusive<c10::ivalue::Future>(c10::IntType::get());
+  std::atomic<bool> is_concluded_ = false;
 };
 
 /// Completed by the group's HostQueue.
 class HostWork final : public YaliWork {
  public:
-  HostWork(std::shared_ptr<yali::detail::Group> comm, const CallInfo& call, const void* queue)
-      : YaliWork(std::move(comm), call, call.title), queue_(queue) {
+  HostWork(std::shared_ptr<yali::detail::Group> comm, const CallInfo& call,
+           std::weak_ptr<yali::detail::HostQueue> queue)
+      : YaliWork(std::move(comm), call, call.title), queue_(std::move(queue)) {
     // The first callback, because wait() must find the future complete, and a later callback may call wait().
     future_->addCallback([this](c10::ivalue::Future& future) { finish(future.exception_ptr()); }, /*uses_future=*/true);
   }
 
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    let_it_run();
     future_taken_ = true;
     if (future_->hasError()) comm_->mark_raised();
     return future_;
+  }
+
+  FuturePtr getFutureResult() override {
+    let_it_run();
+    return future_->then([comm = comm_](c10::ivalue::Future& ended) { return outcome(*comm, ended.hasError()); },
+                         c10::IntType::get());
   }
 
   template <class Body>
@@ -111,29 +163,46 @@ class HostWork final : public YaliWork {
     }
     // Not left to finish(): whoever waits for the future could stop the profiler first, which frees the record.
     if (const auto end_record = std::exchange(recordFunctionEndCallback_, nullptr)) end_record();
+    yali::detail::HostQueue::note_callbacks();
     error ? future_->setError(error) : future_->markCompleted(c10::IValue(outputs_));
     if (error && future_taken_) comm_->mark_raised();
   }
 
   bool wait(std::chrono::milliseconds timeout) override {
     with_torch_errors([&] { comm_->check_not_forked(); });
-    TORCH_CHECK_WITH(DistBackendError, !yali::detail::HostQueue::is_thread_of(queue_) || isCompleted(),
-                     "yali: a future's callback cannot wait for a later call of its group, which starts after it");
+    let_it_run();
     return YaliWork::wait(timeout);
   }
 
  private:
-  const void* queue_;
+  /// A callback that asks for a later call would otherwise hold that call up.
+  void let_it_run() {
+    if (!yali::detail::HostQueue::is_thread_of_any() || isCompleted()) return;
+    const auto queue = queue_.lock();
+    if (queue && queue->is_own_thread()) with_torch_errors([&] { queue->pass_callback(); });
+  }
+
+  std::weak_ptr<yali::detail::HostQueue> queue_;
   std::atomic<bool> future_taken_ = false;  // whoever holds it is given the error
   c10::intrusive_ptr<c10::ivalue::Future> future_ = make_future();
 };
+
+/// A thread that has used no GPU would otherwise get a context on GPU 0.
+inline bool has_passed(const c10::Event& event) {
+  const c10::DeviceGuard on_its_gpu(c10::Device(at::kCUDA, event.device_index()));
+  return event.query();
+}
 
 /// Create it after queueing the call, while the call's stream is current. As with NCCL, its future is
 /// complete at once, and waiting for either orders the caller's stream without blocking the host.
 class DeviceWork final : public YaliWork {
  public:
-  DeviceWork(std::shared_ptr<yali::detail::Group> comm, const CallInfo& call, c10::Stream stream)
-      : YaliWork(std::move(comm), call, nullptr), stream_(stream), held_(call.inputs) {
+  DeviceWork(std::shared_ptr<yali::detail::Group> comm, const CallInfo& call, c10::Stream stream,
+             std::shared_ptr<yali::detail::HostQueue> gpu_waits)
+      : YaliWork(std::move(comm), call, nullptr),
+        stream_(stream),
+        gpu_waits_(std::move(gpu_waits)),
+        held_(call.inputs) {
     held_.insert(held_.end(), outputs_.begin(), outputs_.end());
     held_.insert(held_.end(), call.also_read.begin(), call.also_read.end());
     done_.record(stream);
@@ -153,7 +222,23 @@ class DeviceWork final : public YaliWork {
 
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
 
-  bool isCompleted() override { return done_.query(); }
+  bool isCompleted() override { return comm_->has_failed_and_is_held() || has_passed(done_); }
+
+  FuturePtr getFutureResult() override {
+    auto ended = c10::make_intrusive<c10::ivalue::Future>(c10::IntType::get());
+    const auto released = without_gil();
+    with_torch_errors([&] {
+      gpu_waits_->post([ended, work = c10::intrusive_ptr<DeviceWork>::reclaim_copy(this)] {
+        try {
+          while (!work->isCompleted()) std::this_thread::sleep_for(kPause);
+          ended->markCompleted(outcome(*work->comm_, work->comm_->error() != nullptr));
+        } catch (const std::exception&) {
+          ended->setError(std::current_exception());
+        }
+      });
+    });
+    return ended;
+  }
   bool isSuccess() const override { return exception() == nullptr; }
 
   std::exception_ptr exception() const override {
@@ -180,13 +265,15 @@ class DeviceWork final : public YaliWork {
     while (timeout != kNoTimeout && !isCompleted()) {
       const auto waited = std::chrono::steady_clock::now() - start;
       if (std::chrono::floor<std::chrono::milliseconds>(waited) >= timeout) raise_wait_timeout(timeout);
-      std::this_thread::sleep_for(std::chrono::microseconds(100));
+      std::this_thread::sleep_for(kPause);
     }
     check();
     return true;
   }
 
  private:
+  static constexpr std::chrono::microseconds kPause{100};
+
   void check() const {
     with_torch_errors([&] { comm_->check(); });
   }
@@ -206,47 +293,10 @@ class DeviceWork final : public YaliWork {
   }
 
   c10::Stream stream_;
+  std::shared_ptr<yali::detail::HostQueue> gpu_waits_;
   c10::intrusive_ptr<c10::ivalue::Future> future_ = make_future({stream_.device()});
   c10::Event done_{c10::kCUDA};
   std::vector<at::Tensor> held_;
-};
-
-/// Several calls that were coalesced.
-class JoinedWork final : public c10d::Work {
- public:
-  JoinedWork(int rank, std::vector<c10::intrusive_ptr<Work>> works)
-      : Work(rank, c10d::OpType::COALESCED), works_(std::move(works)) {}
-
-  bool isCompleted() override {
-    return std::ranges::all_of(works_, [](const auto& work) { return work->isCompleted(); });
-  }
-
-  bool isSuccess() const override { return exception() == nullptr; }
-
-  std::exception_ptr exception() const override {
-    const auto failed = std::ranges::find_if(works_, [](const auto& work) { return !work->isSuccess(); });
-    return failed == works_.end() ? nullptr : (*failed)->exception();
-  }
-
-  std::vector<at::Tensor> result() override {
-    std::vector<at::Tensor> all;
-    for (const auto& work : works_) std::ranges::copy(work->result(), std::back_inserter(all));
-    return all;
-  }
-
-  void synchronize() override {
-    for (const auto& work : works_) work->synchronize();
-    Work::synchronize();
-  }
-
-  bool wait(std::chrono::milliseconds timeout) override {
-    for (const auto& work : works_) work->wait(timeout);
-    Work::synchronize();
-    return true;
-  }
-
- private:
-  std::vector<c10::intrusive_ptr<Work>> works_;
 };
 
 }  // namespace yali_torch

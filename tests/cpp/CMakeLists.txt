@@ -14,6 +14,7 @@ function(yali_test source)
 endfunction()
 
 yali_test(plan_test.cpp -O2)
+yali_test(held_streams_test.cpp -O1)
 
 yali_test(reduce_test.cpp -O3 -ffast-math)
 target_link_options(reduce_test PRIVATE -ffast-math)

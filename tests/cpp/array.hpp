@@ -6,7 +6,7 @@
 #include <vector>
 
 #ifdef YALI_TEST_ON_GPU
-#include <yali/memory/device_memory.hpp>
+#include "gpu_buffer.hpp"
 #endif
 
 namespace yali::test {
@@ -17,8 +17,7 @@ inline constexpr bool kOnGpu = true;
 template <class T>
 class Array {
  public:
-  explicit Array(const std::vector<T>& values)
-      : size_(values.size()), memory_(detail::cuda::allocate_zeroed(size_ * sizeof(T) + 1, nullptr)) {
+  explicit Array(const std::vector<T>& values) : size_(values.size()), memory_(allocate_buffer(size_ * sizeof(T) + 1)) {
     copy(data(), values.data());
   }
 
@@ -38,7 +37,7 @@ class Array {
   }
 
   std::size_t size_;
-  detail::cuda::DeviceMemory memory_;
+  GpuBuffer memory_;
 };
 
 inline bool has_gpu() {

@@ -307,13 +307,13 @@ TEST(Subgroups, SplitAndListedRanksOutliveTheirParent) {
 }
 
 TEST(Mismatch, AnAlltoallvCountThatThePeerDoesNotExpect) {
-  MPIComm comm(MPI_COMM_WORLD, kPatience);
-  if (comm.size() == 1) return;
-  const std::vector<int> ones(comm.size(), 1);
+  if (world().size() == 1) return;
+  const std::vector<int> ones(world().size(), 1);
   std::vector<int> expected = ones;
-  if (comm.rank() == 0) expected[1] = 2;
+  if (world().rank() == 0) expected[1] = 2;
   const Array<int> send(ones);
-  Array<int> recv(std::vector<int>(comm.size() + 1));
+  Array<int> recv(std::vector<int>(world().size() + 1));
+  MPIComm comm(MPI_COMM_WORLD, kPatience);  // the last, since freeing would wait for the stream that it holds
   expect_error<MismatchError>("rank 1 sends 4 bytes to rank 0, which expects 8", [&] {
     alltoallv(comm, send.data(), ones, {}, recv.data(), expected, {});
     allreduce(comm, in_place, recv);  // where the ranks that got what they expected learn of it

@@ -7,8 +7,7 @@ namespace yali::test {
 namespace {
 
 struct DirectMemory : SlowMemory {
-  static std::uint64_t now_ns() { return Timeout(std::chrono::steady_clock::now().time_since_epoch()).count(); }
-  static void pause() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
+  static void doze() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
 };
 
 struct DirectHabits : LikeGpu {
@@ -163,6 +162,7 @@ TEST(Direct, NoPeerTouchesARankThatHasLeft) {
     abort_beside_slow_peers(microseconds(arrival), microseconds(2000));
   abort_beside_slow_peers(microseconds(0), microseconds(60'000));
   abort_beside_slow_peers(microseconds(120'000), microseconds(0));
+  abort_beside_slow_peers(microseconds(0), microseconds(400'000));
 }
 
 }  // namespace

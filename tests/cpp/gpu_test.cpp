@@ -1,5 +1,7 @@
 // What only GPU calls over MPI have: streams, and pointers on the wrong side.
 #define YALI_TEST_ON_GPU 1
+#include <cuda_fp8.h>
+
 #include <yali/cuda/gpu_facts.hpp>
 
 #include "world.hpp"
@@ -40,6 +42,17 @@ TEST(Gpu, TheManagementLibraryFindsAGpuByItsUuid) {
   const detail::cuda::Uuid own = detail::cuda::uuid_of(0);
   EXPECT_TRUE(detail::cuda::nvml_has_native_atomics(own, own).has_value());
   EXPECT_FALSE(detail::cuda::nvml_has_native_atomics(own, {}).has_value());
+}
+
+TEST(Gpu, OnlyRanksUnderMpsAreExpectedToShareAGpu) {
+  using detail::cuda::GpuFacts;
+  const auto lanes = [](std::uint32_t tenants, std::uint32_t is_under_mps) {
+    const std::vector<GpuFacts> pair{{{1}, 132, 396, 1, tenants, 64, is_under_mps}, {{2}, 132, 396, 1, 1, 64, 0}};
+    return detail::device_setting(2, detail::cuda::budget_of(pair, {})).layout.lanes;
+  };
+  EXPECT_EQ(lanes(1, 0), 32U);
+  EXPECT_EQ(lanes(12, 0), 11U);
+  EXPECT_EQ(lanes(1, 1), 4U);
 }
 
 TEST(Gpu, ARegisteredBufferRunsDirectFromItsFirstCall) {
@@ -127,6 +140,30 @@ TEST(GpuMessages, AWaitEndsAtTheTimeout) {
   sendrecv(comm, data, neighbour(1), data, neighbour(-1));
   expect_error<TimeoutError>("to send 4 bytes",
                              [&] { recv(comm, data, neighbour(-1), {.timeout = std::chrono::milliseconds(100)}); });
+}
+
+TEST(Gpu, AFailedCallHoldsItsStreamUntilTheCommunicatorIsLetGo) {
+  const auto stream = detail::cuda::make_stream();
+  Array<int> data(std::vector<int>(1000, 1));
+  for (const bool aborts : {true, false}) {
+    std::optional<MPIComm> comm(std::in_place, MPI_COMM_WORLD, kPatience);
+    allreduce(*comm, in_place, data);
+    Request request = allreduce(*comm, in_place, data.data(), 999 + comm->rank() % 2, {.stream = stream.get()});
+    expect_error<MismatchError>("all_reduce(999 x int32", [&] {
+      while (!request.test()) std::this_thread::yield();
+    });
+    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    EXPECT_EQ(cudaStreamQuery(stream.get()), cudaErrorNotReady);
+    MPI_Barrier(MPI_COMM_WORLD);
+    aborts ? comm->abort() : comm.reset();
+    EXPECT_EQ(cudaStreamSynchronize(stream.get()), cudaSuccess);
+  }
+}
+
+TEST(Gpu, Float8IsReduced) {
+  Array<__nv_fp8_e4m3> data(std::vector(1001, __nv_fp8_e4m3(1.0F)));
+  allreduce(world(), in_place, data);
+  for (const __nv_fp8_e4m3 sum : data.values()) ASSERT_EQ(static_cast<float>(sum), world().size());
 }
 
 TEST(Gpu, AHostPointerIsRefused) {

@@ -3,6 +3,7 @@
 
 #include <yali/memory/device_memory.hpp>
 
+#include "gpu_buffer.hpp"
 #include "kernels.hpp"
 #include "script.hpp"
 
@@ -16,17 +17,14 @@ enum class Placement { kSharedGpu, kAsForLinks, kOverPcie };
 class Team {
  public:
   Team(std::uint32_t ranks, Placement placement) : loaded_(load()), mailbox_(allocate_mapped<Mailbox>()) {
+    mailbox_->alarms.release_stream();
     // Few lanes, so that a call of a few chunks per lane stays small.
     layout = device_setting(ranks, {16, 9 * ranks, ranks, placement == Placement::kSharedGpu}).layout;
     for (std::uint32_t rank = 0; rank < ranks; ++rank) {
-      void* workspace = nullptr;
-      if (placement == Placement::kOverPcie) {
-        check(cudaHostAlloc(&workspace, layout.bytes(), cudaHostAllocMapped), "allocate");
-        on_host_.emplace_back(static_cast<std::byte*>(std::memset(workspace, 0, layout.bytes())));
-      } else {
-        workspace = on_device_.emplace_back(allocate_zeroed(layout.bytes(), nullptr)).get();
-      }
-      launch_.workspaces.at[rank] = static_cast<std::byte*>(workspace);
+      const Allocation workspace(layout.bytes(),
+                                 placement == Placement::kOverPcie ? Allocation::Place::kHost : Allocation::Place::kGpu,
+                                 false);
+      launch_.workspaces.at[rank] = workspaces_.emplace_back(workspace.map_zeroed(nullptr)).get();
     }
     list_twice(launch_.workspaces.at, static_cast<int>(ranks));
   }
@@ -37,10 +35,10 @@ class Team {
     if (tries_direct && launch_.task.plan.wire == Wire::kStream)
       allow_direct(launch_.task.plan, step.call().collective, layout.ranks);
     std::ranges::copy(step.ranks[0].parts, launch_.parts);
-    std::vector<DeviceMemory> copies;
+    std::vector<GpuBuffer> copies;
     for (int rank = 0; rank < std::ssize(step.ranks); ++rank) {
       const std::vector<float>& memory = step.ranks[rank].memory;
-      std::byte* copy = copies.emplace_back(allocate_zeroed(std::span(memory).size_bytes(), nullptr)).get();
+      std::byte* copy = copies.emplace_back(allocate_buffer(std::span(memory).size_bytes())).get();
       check(cudaMemcpy(copy, memory.data(), std::span(memory).size_bytes(), cudaMemcpyDefault), "copy");
       launch_.seats[rank] = {rank, step.ranks[rank].buffers(reinterpret_cast<float*>(copy)), mailbox_.get()};
       Seat& seat = launch_.seats[rank];
@@ -69,8 +67,7 @@ class Team {
  private:
   LoadedKernels loaded_;
   MappedHost<Mailbox> mailbox_;
-  std::vector<DeviceMemory> on_device_;
-  std::vector<MappedHost<std::byte>> on_host_;
+  std::vector<DeviceMemory> workspaces_;
   Launch launch_{};
 };
 

@@ -73,6 +73,70 @@ TEST(Messages, AWrongLengthOrTagIsAnError) {
   expect_error<TimeoutError>("to send 8 bytes with tag 2", [&] { recv(tags, data, neighbour(-1), {.tag = 2}); });
 }
 
+TEST(Messages, AShortMessageFillsTheStartOfItsReceive) {
+  for (const int count : {3, 100'000}) {
+    std::vector<int> received(count + 5, -1);
+    std::vector<int> expected = pattern(count, neighbour(-1));
+    expected.resize(received.size(), -1);
+    sendrecv(world(), pattern(count, world().rank()), neighbour(1), received, neighbour(-1));
+    EXPECT_TRUE(received == expected);
+  }
+}
+
+TEST(Messages, NoTwoTagsAreAlike) {
+  std::vector<int> tags{INT_MIN, -1, INT_MAX};
+  for (int bit = 14; bit < 31; ++bit) tags.insert(tags.end(), {1 << bit, (1 << bit) - 1, (1 << bit) - 2, -(1 << bit)});
+  std::vector<int> received(tags.size());
+  std::vector<Message> batch;
+  for (const int& tag : tags) batch.push_back(send_to(neighbour(1), std::span(&tag, 1), tag));
+  for (std::size_t i = tags.size(); i-- > 0;)
+    batch.push_back(recv_from(neighbour(-1), std::span(&received[i], 1), tags[i]));
+  sendrecv(world(), batch);
+  EXPECT_EQ(received, tags);
+}
+
+TEST(Messages, OnlyWaitingCountsTowardsTheTimeout) {
+  MPIComm comm(MPI_COMM_WORLD, {.timeout = std::chrono::seconds(1)});
+  int value = -1;
+  const int mine = comm.rank();
+  Request request = recv(comm, &value, 1, neighbour(-1), {.async = true});
+  std::this_thread::sleep_for(std::chrono::milliseconds(1300));
+  MPI_Barrier(MPI_COMM_WORLD);
+  send(comm, &mine, 1, neighbour(1));
+  request.wait();
+  EXPECT_EQ(value, neighbour(-1));
+}
+
+TEST(Types, RanksThatOnlyMoveBytesMayDifferInThem) {
+  for (const std::optional<int> tag : {std::optional<int>(), std::optional(3)}) {
+    std::vector<float> floats(4, 1);
+    std::vector<std::uint16_t> halves(8);
+    world().rank() == 0 ? broadcast(world(), floats, 0, {.tag = tag}) : broadcast(world(), halves, 0, {.tag = tag});
+    EXPECT_TRUE(world().rank() == 0 || std::memcmp(halves.data(), floats.data(), 16) == 0);
+  }
+}
+
+TEST(MpiComm, AnIntercommunicatorIsRefused) {
+  if (world().size() == 1) return;
+  MPI_Comm half = MPI_COMM_NULL;
+  MPI_Comm both = MPI_COMM_NULL;
+  MPI_Comm_split(MPI_COMM_WORLD, world().rank() % 2, 0, &half);
+  MPI_Intercomm_create(half, 0, MPI_COMM_WORLD, 1 - world().rank() % 2, 0, &both);
+  EXPECT_NE(MPIComm(both).error().find("is an intercommunicator"), std::string::npos);
+  for (MPI_Comm* comm : {&both, &half}) MPI_Comm_free(comm);
+}
+
+TEST(MpiComm, ItsTimeoutHoldsFromTheStart) {
+  if (world().size() == 1) return;
+  MPI_Comm parent = MPI_COMM_NULL;
+  MPI_Comm_dup(MPI_COMM_WORLD, &parent);
+  if (world().rank() == 0) {
+    EXPECT_NE(MPIComm(parent, {.timeout = std::chrono::milliseconds(200)}).error().find("timed out"),
+              std::string::npos);
+  }
+  MPI_Barrier(MPI_COMM_WORLD);
+}
+
 TEST(Tags, CollectivesMatchWhateverTheirOrder) {
   std::vector<int> order{0, 1, 2, 3, 4, 5};
   std::shuffle(order.begin(), order.end(), std::mt19937(world().rank()));

@@ -24,7 +24,7 @@ std::vector<Setting> all_settings() {
 }
 
 Call call_of(Collective collective, std::size_t bytes) {
-  return {.fingerprint = {.count = bytes, .collective = collective}, .buffers = {}, .parts = {}};
+  return {.fingerprint = {.bytes = bytes, .collective = collective}, .buffers = {}, .parts = {}};
 }
 
 TEST(Layout, NoWorkspaceExceeds64MiB) {

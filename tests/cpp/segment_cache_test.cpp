@@ -24,7 +24,8 @@ struct Gpu {
   SegmentTable table{};
   std::uint64_t serial = 0;
   std::atomic<std::size_t> free = kTotal;
-  std::atomic<bool> peers_are_busy = false;
+  std::atomic<bool> peers_are_stopped = false;
+  std::atomic<bool> is_busy = false;  // the table cannot be reached
   std::atomic<bool> refuses = false;
 
   /// The address depends on `place` alone, so it is used again.
@@ -71,7 +72,7 @@ class Driver final : public SegmentDriver {
     const auto found = gpu_.segments.find(at(reinterpret_cast<std::uint64_t>(address) >> 32 << 32));
     return found == gpu_.segments.end() ? Segment{} : found->second;
   }
-  bool is_busy() override { return false; }
+
   void enter() override {}
   Room room() override { return {gpu_.free, kTotal}; }
 
@@ -83,6 +84,7 @@ class Driver final : public SegmentDriver {
     std::ranges::copy(shifts, gpu_.table.entries[slot].shifts);
   }
   std::uint64_t read_pins(std::uint32_t slot) override {
+    gpu_.is_busy.wait(true);
     const std::lock_guard lock(gpu_.mutex);
     return gpu_.table.entries[slot].pins;
   }
@@ -92,12 +94,8 @@ class Driver final : public SegmentDriver {
     return gpu_.mappings.emplace(at(++gpu_.serial << 12), std::bit_cast<std::array<std::uint64_t, 8>>(handle)[0])
         .first->first;
   }
-  bool try_close(std::byte* mapping) override {
-    if (gpu_.peers_are_busy) return false;
-    close(mapping);
-    return true;
-  }
   void close(std::byte* mapping) override {
+    gpu_.peers_are_stopped.wait(true);
     const std::lock_guard lock(gpu_.mutex);
     EXPECT_EQ(gpu_.mappings.erase(mapping), 1U);
   }
@@ -124,7 +122,13 @@ struct Cache : testing::Test {
     }
   }
 
+  static void clear(std::atomic<bool>& state) {
+    state = false;
+    state.notify_all();
+  }
+
   void TearDown() override {
+    clear(gpu.peers_are_stopped);
     for (auto& cache : caches) cache.reset();
     EXPECT_EQ(gpu.open_mappings(), 0U);
   }
@@ -173,19 +177,37 @@ TEST_F(Cache, AFreeIsNoticedAndTheNextSegmentAtItsAddressIsAnother) {
   EXPECT_TRUE(eventually([&] { return gpu.open_mappings() == 0 && owner().mapped_bytes() == 0; }));
 }
 
-TEST_F(Cache, AnAnnouncedFreeWaitsForPeersButNotForBusyOnes) {
+TEST_F(Cache, AnAnnouncedFreeWaitsForPeersButNotForStoppedOnes) {
   std::byte* base = gpu.allocate(0);
   map(base);
   SegmentCache::release_before_free(base);
   EXPECT_EQ(gpu.open_mappings(), 0U);
 
   const Offer offer = map(base = gpu.allocate(1));
-  gpu.peers_are_busy = true;
+  gpu.peers_are_stopped = true;
   SegmentCache::release_before_free(base);
   EXPECT_EQ(gpu.open_mappings(), 2U);
   EXPECT_FALSE(is_mapped(offer, base));
-  gpu.peers_are_busy = false;
+  clear(gpu.peers_are_stopped);
   EXPECT_TRUE(eventually([&] { return gpu.open_mappings() == 0; }));
+}
+
+TEST_F(Cache, AnAnnouncedFreeOutlastsTheOwnersKernels) {
+  std::byte* base = gpu.allocate(0);
+  map(base);
+  gpu.is_busy = true;
+  const std::jthread kernel([&] {
+    std::this_thread::sleep_for(std::chrono::seconds(4));
+    clear(gpu.is_busy);
+  });
+  SegmentCache::release_before_free(base);
+  EXPECT_EQ(gpu.open_mappings(), 0U);
+}
+
+TEST_F(Cache, ADestroyedCacheHasItsSegmentsBack) {
+  map(gpu.allocate(0));
+  caches[0].reset();
+  EXPECT_EQ(gpu.open_mappings(), 0U);
 }
 
 TEST_F(Cache, LowMemoryRecallsASegmentOnceNoKernelUsesItAndAnOldOfferServesAgainLater) {
@@ -225,7 +247,7 @@ TEST_F(Cache, PeersThatRefuseOrHaveLeftHoldNothingUp) {
 TEST_F(Cache, ADeadPeerIsNotAwaited) {
   std::byte* base = gpu.allocate(0);
   map(base);
-  gpu.peers_are_busy = true;
+  gpu.peers_are_stopped = true;
   alarms.update(kPeersOf0, false);
   gpu.release(base);
   EXPECT_TRUE(eventually([&] { return owner().mapped_bytes() == 0; }));
@@ -241,7 +263,7 @@ TEST_F(Cache, APinnedAddressAlwaysLeadsToItsBuffer) {
     const Offer offer = call(base);
     const std::uint64_t address = gpu.pin(offer, 1 + round % 2, base);
     gpu.free = random() % 16 == 0 ? 0 : kTotal;
-    gpu.peers_are_busy = random() % 2 == 0;
+    random() % 2 == 0 ? clear(gpu.peers_are_stopped) : gpu.peers_are_stopped.store(true);
     SegmentCache::note_allocation();
     std::this_thread::sleep_for(std::chrono::microseconds(random() % 400));
     gpu.use_and_unpin(offer, address, base);

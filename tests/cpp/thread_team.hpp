@@ -20,6 +20,8 @@ inline void dawdle() {
 
 /// Pauses at random around every signal.
 struct SlowMemory : cpu::Memory {
+  using Memory::acquire;
+
   static std::uint64_t acquire(const std::uint64_t& word) {
     dawdle();
     return Memory::acquire(word);

@@ -13,6 +13,8 @@
 
 struct __half;         // NOLINT(bugprone-reserved-identifier): CUDA's, declared without its headers
 struct __nv_bfloat16;  // NOLINT(bugprone-reserved-identifier)
+struct __nv_fp8_e4m3;  // NOLINT(bugprone-reserved-identifier)
+struct __nv_fp8_e5m2;  // NOLINT(bugprone-reserved-identifier)
 
 namespace yali {
 
@@ -88,8 +90,9 @@ template <std::floating_point T>
 inline constexpr bool kIsComplex<std::complex<T>> = sizeof(T) <= 8;
 
 template <class T>
-concept Reducible = (std::is_arithmetic_v<T> && sizeof(T) <= 8) ||
-                    kIsComplex<T> || std::is_same_v<T, __half> || std::is_same_v<T, __nv_bfloat16>;
+concept Reducible =
+    (std::is_arithmetic_v<T> && sizeof(T) <= 8) || kIsComplex<T> || std::is_same_v<T, __half> ||
+    std::is_same_v<T, __nv_bfloat16> || std::is_same_v<T, __nv_fp8_e4m3> || std::is_same_v<T, __nv_fp8_e5m2>;
 
 template <class T>
 constexpr DataType type_of() {
@@ -98,7 +101,10 @@ constexpr DataType type_of() {
   } else if constexpr (!Reducible<T>) {
     return DataType::kUInt8;
   } else if constexpr (!std::is_arithmetic_v<T>) {
-    return std::is_same_v<T, __half> ? DataType::kFloat16 : DataType::kBFloat16;
+    return std::is_same_v<T, __half>          ? DataType::kFloat16
+           : std::is_same_v<T, __nv_bfloat16> ? DataType::kBFloat16
+           : std::is_same_v<T, __nv_fp8_e4m3> ? DataType::kFloat8E4M3
+                                              : DataType::kFloat8E5M2;
   } else if constexpr (std::is_floating_point_v<T>) {
     return sizeof(T) == 4 ? DataType::kFloat32 : DataType::kFloat64;
   } else if constexpr (std::is_same_v<T, bool>) {

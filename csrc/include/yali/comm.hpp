@@ -38,7 +38,9 @@ struct CommState {
 
 struct DeleteUnlessForked {
   void operator()(CommState* state) const {
-    if (!state->group || !state->group->is_forked_copy()) delete state;
+    if (state->group && state->group->is_forked_copy()) return;
+    if (state->group) state->group->let_go();
+    delete state;
   }
 };
 
@@ -83,9 +85,12 @@ class Comm {
     return state().group ? state_->group->size() : static_cast<int>(state_->devices.size());
   }
 
-  /// Makes the waiting and later calls fail. It does not wait.
+  /// Makes the waiting and later calls fail, and lets their streams go on. It does not wait.
   void abort() {
-    if (state().group) state_->group->abort();
+    if (state().group) {
+      state_->group->let_go();
+      state_->group->abort();
+    }
     if (state_->team) state_->team->abort();
   }
 

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <cctype>
 #include <charconv>
 #include <cstdint>
 #include <cstdlib>
@@ -26,7 +28,8 @@ struct Config {
   Transport transport = Transport::kAuto;
 
   bool logs_info = false;
-  std::size_t island_label = 0;  // its hash
+  bool holds_on_failure = true;  // a failed GPU call holds its stream
+  std::array<char, 256> island_label{};
 
   static Config from_environment();
 
@@ -44,15 +47,21 @@ inline constexpr Variable kNumbers[] = {{"YALI_ZERO_COPY_MB", &Config::zero_copy
                                         {"YALI_MAX_BLOCKS", &Config::max_blocks, 1},
                                         {"YALI_CPU_THREADS", &Config::cpu_threads, 0}};
 
+/// Without the white space around it.
 inline std::string_view read_variable(const char* name) {
   const char* given = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-  return given == nullptr ? "" : given;
+  const std::string_view text = given == nullptr ? "" : given;
+  constexpr const char* kSpace = " \t\r\n";
+  const std::size_t first = text.find_first_not_of(kSpace);
+  return first == text.npos ? "" : text.substr(first, text.find_last_not_of(kSpace) + 1 - first);
 }
 
-/// Which of the words the variable holds. The first is the default.
+/// Which of the words the variable holds, in any letter case. The first is the default.
 inline std::size_t read_choice(const char* name, std::span<const std::string_view> words) {
   const std::string_view text = read_variable(name);
-  const auto found = text.empty() ? words.begin() : std::ranges::find(words, text);
+  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
+  const auto is_typed = [&](std::string_view word) { return std::ranges::equal(word, text, {}, {}, lower); };
+  const auto found = text.empty() ? words.begin() : std::ranges::find_if(words, is_typed);
   if (found != words.end()) return found - words.begin();
   std::string list;
   for (const std::string_view word : words) list += join(list.empty() ? "" : ", ", word);
@@ -74,7 +83,12 @@ inline Config Config::from_environment() {
   constexpr std::string_view kLevels[] = {"warn", "info"};
   config.transport = static_cast<Transport>(read_choice("YALI_TRANSPORT", kTransports));
   config.logs_info = read_choice("YALI_LOG", kLevels) != 0;
-  config.island_label = std::hash<std::string_view>()(read_variable("YALI_ISLAND"));
+  constexpr std::string_view kOnFailure[] = {"hold", "release"};
+  config.holds_on_failure = read_choice("YALI_ON_FAILURE", kOnFailure) == 0;
+  const std::string_view label = read_variable("YALI_ISLAND");
+  if (label.copy(config.island_label.data(), config.island_label.size()) < label.size())
+    throw SetupError(
+        join("YALI_ISLAND must be at most ", config.island_label.size(), " bytes long, not ", label.size()));
   return config;
 }
 

@@ -64,8 +64,12 @@ class Executor {
   /// Makes `stream` wait for the calls queued so far. One thread at a time.
   virtual void follow(CudaStream stream) = 0;
 
-  /// Blocks until the queued calls have ended. One thread at a time.
-  virtual void synchronize() = 0;
+  /// Blocks until the queued calls have ended, or may be behind a held stream. False if some may still run, as a
+  /// graph's can. One thread at a time.
+  virtual bool drain() = 0;
+
+  /// Queues a step that fails the later calls of every rank if those alarms have an abort by then.
+  virtual void relay_abort(const Alarms& alarms, CudaStream stream) = 0;
 
   /// Has the peers map a buffer's segment for good. Returns whether they have by now. One thread at a time.
   virtual bool keep_mapped(const std::byte* buffer) = 0;

@@ -24,7 +24,6 @@ class GpuEvent {
   virtual ~GpuEvent() = default;
   virtual bool has_passed() = 0;
   virtual void order(CudaStream stream) = 0;
-  virtual void synchronize() = 0;
 };
 
 /// Ranks that all belong to this process.
@@ -42,8 +41,8 @@ class GpuMessenger {
   virtual ~GpuMessenger() = default;
   /// Queues the transfers, which make progress together, or throws NoPath. One thread at a time.
   virtual void run(std::span<const Transfer> transfers, Gpu gpu, Timeout timeout) = 0;
-  /// Blocks until the queued transfers have ended. One thread at a time.
-  virtual void synchronize() = 0;
+  /// See Executor::drain.
+  virtual bool drain() = 0;
   /// One thread at a time.
   virtual void add_to(Usage& usage) = 0;
   virtual void check() = 0;
@@ -58,11 +57,14 @@ class GpuRuntime {
   virtual std::unique_ptr<GpuMessenger> make_messenger(Messenger& host, Roster& roster, int device,
                                                        int ranks_on_machine) = 0;
   virtual std::unique_ptr<LocalTeam> connect_locally(std::span<const int> devices) = 0;
-  virtual std::unique_ptr<GpuDepot> make_depot(int device, int islands, std::size_t scratch_bytes) = 0;
+  virtual std::unique_ptr<GpuDepot> make_depot(Roster& roster, int device, int islands, std::size_t scratch_bytes) = 0;
 
   /// Nothing for host memory.
   virtual std::optional<int> device_of(const void* pointer) = 0;
   virtual int current_device() = 0;
+
+  /// Counts this process among those that use the GPU.
+  virtual void enrol(int device) = 0;
   /// The same in every process.
   virtual std::size_t identify(int device) = 0;
   /// Spreads a machine's ranks over its GPUs, unless this thread has chosen one.

@@ -85,6 +85,21 @@ class Group {
   }
 
   void fail(const std::exception_ptr& error) { home_.fail(error); }
+  [[nodiscard]] std::exception_ptr error() { return home_.error(); }
+
+  void let_go() {
+    if (piece_) piece_->let_go();
+    home_.let_go();
+  }
+
+  [[nodiscard]] bool has_failed_on_gpu() { return home_.has_failed_on_gpu(); }
+
+  /// Whether the program has been given an error, of any group, since this one's latest GPU call. One lost rank fails
+  /// several groups, and the program hears it from just one.
+  [[nodiscard]] bool is_in_doubt() const { return Process::self().raised_errors != errors_before_gpu_call_; }
+
+  /// Then its queued GPU calls have ended, as far as the program can tell.
+  [[nodiscard]] bool has_failed_and_is_held() { return HeldStreams::any() && error(); }
 
   [[nodiscard]] bool uses_gpu() { return gpu_island_.uses_gpu() || !gpu_watch_.is_empty(); }
 
@@ -123,13 +138,8 @@ class Group {
     if (mates.size() == ranks.size())
       return {std::make_unique<MessageBootstrap>(home_.messenger(), mates, index, name), nullptr};
     // The network would wait for a missing rank without a deadline.
-    std::vector<Transfer> greetings;
-    for (const int member : ranks) {
-      for (const bool sends : {false, true})
-        greetings.push_back({sends, member, Envelope::internal(name, 0), nullptr, 0});
-    }
-    crossings_.guard([&] { crossings_.exchange(greetings, timeout()); });
-    return network_->subset(ranks);
+    greet(ranks, name, timeout());
+    return network_->subset(ranks, timeout());
   }
 
   /// Later set-ups need nothing of the bootstrap's, if the group is one island.
@@ -183,12 +193,26 @@ class Group {
     check_gpu(where.gpu.value().device, device(), rank());
     gpu_mail_.run(transfers, where);
     gpu_messages_ += transfers.size();
+    note_gpu_call();
   }
 
   /// Host messages, as Messenger takes them.
-  void post(std::span<const Transfer> transfers, Timeout timeout, Messenger::Done done) {
+  void post(std::span<const Transfer> transfers, Deadline deadline, Messenger::Done done) {
     host_messages_ += transfers.size();
-    crossings_.post(transfers, timeout, std::move(done));
+    crossings_.post(transfers, std::move(deadline), std::move(done));
+  }
+
+  /// The program has waited for host messages, and is given this error. A peer's loss fails the group only now.
+  void mark_raised(const std::exception_ptr& error) {
+    if (holds<PeerError>(error)) crossings_.spread(error);
+    mark_raised();
+  }
+
+  /// A barrier by host messages, which has no place in the order of the CPU's collectives.
+  void meet(Timeout timeout) {
+    std::vector<int> all(size());
+    std::iota(all.begin(), all.end(), 0);
+    greet(all, "barrier()", timeout);
   }
 
   template <class HasEnded>
@@ -213,7 +237,7 @@ class Group {
                                                           ranks_on_machine_)
                                : nullptr),
         home_(found(survey_.islands, survey_.introductions, "board"), ranks_on_machine_) {
-    if (piece_) piece_->mark_raised();  // its errors are raised as the home's
+    if (piece_) piece_->mute();
     for (Island* island : {&home_, &gpu_island_}) island->on_failure([this] { gpu_watch_.call_off(); });
     if (is_spread()) {
       survey_.everyone->is_impatient = [this] { return home_.roster().is_impatient(); };
@@ -232,6 +256,15 @@ class Group {
       look_at_gpu();
       crossings_.tend(gpu_watch_.tend());
     });
+  }
+
+  /// Returns when each of the ranks has called it.
+  void greet(const std::vector<int>& ranks, const std::string& purpose, Timeout timeout) {
+    std::vector<Transfer> greetings;
+    for (const int member : ranks) {
+      for (const bool sends : {false, true}) greetings.push_back({sends, member, {purpose}, nullptr, 0});
+    }
+    crossings_.guard([&] { crossings_.exchange(greetings, timeout); });
   }
 
   [[nodiscard]] Founding found(const Islands& islands, const Introductions& introductions, std::string topic) const {
@@ -259,8 +292,11 @@ class Group {
       device_index_ = index;
       across();
     }
+    note_gpu_call();
     if (logs_gpu_ && logs_gpu_.exchange(false)) log("GPU", gpu_usage());
   }
+
+  void note_gpu_call() { errors_before_gpu_call_.store(Process::self().raised_errors, std::memory_order_relaxed); }
 
   /// Or else the home island looks after everything.
   [[nodiscard]] bool may_cross_on_gpu() const { return is_spread_on_gpu_ || !gpu_watch_.is_empty(); }
@@ -297,10 +333,21 @@ class Group {
   std::mutex closing_;
   std::atomic<bool> is_spread_on_gpu_ = survey_.gpu_islands.count() > 1;
   std::atomic<int> device_index_ = -1;
+  std::atomic<int> errors_before_gpu_call_ = Process::self().raised_errors.load();
   std::atomic<bool> logs_host_ = home_.roster().config().logs_info;
   std::atomic<bool> logs_gpu_ = logs_host_.load();
   std::atomic<std::uint64_t> host_messages_ = 0;
   std::atomic<std::uint64_t> gpu_messages_ = 0;
 };
+
+/// A call that cannot be queued fails the group, since the peers would wait for it.
+inline void post_or_fail(HostQueue& queue, Group& group, std::function<void()> job) {
+  try {
+    queue.post(std::move(job));
+  } catch (const Error&) {
+    group.fail(std::current_exception());
+    group.check();
+  }
+}
 
 }  // namespace yali::detail

@@ -14,6 +14,8 @@
 #include "yali/cpu/queue.hpp"
 #include "yali/executor.hpp"
 #include "yali/gpu_runtime.hpp"
+#include "yali/health/held_streams.hpp"
+#include "yali/health/polling.hpp"
 #include "yali/health/verdict.hpp"
 #include "yali/options.hpp"
 
@@ -51,7 +53,10 @@ class Island {
   }
   Island(const Island&) = delete;
   Island& operator=(const Island&) = delete;
-  ~Island() { close(); }
+  ~Island() {
+    close();
+    verdict_.mark_let_go();
+  }
 
   /// Later set-ups need nothing outside the island.
   void meet_by_messages() { roster_.meeting().continue_with(std::make_unique<MessageBootstrap>(messenger_, roster_)); }
@@ -90,6 +95,12 @@ class Island {
     verdict_.mark_raised();
   }
 
+  /// See Verdict::mute.
+  void mute() {
+    const std::lock_guard lock(state_);
+    verdict_.mute();
+  }
+
   void check_usable() {
     check();
     if (closed_) throw AbortError("the group was destroyed");
@@ -98,13 +109,32 @@ class Island {
   /// Polls until has_passed() says that earlier GPU work has ended. It gives up like any other wait of the host's.
   template <class HasPassed>
   void await_gpu(HasPassed has_passed) {
-    const auto start = std::chrono::steady_clock::now();
-    while (!has_passed()) {
-      const Timeout waited = std::chrono::steady_clock::now() - start;
+    poll_gpu([&](Timeout waited) {
+      if (has_passed()) return true;
       if (waited >= Timeout(kShortPatienceNs) && roster_.is_impatient()) abort();
       check();
-      if (waited > std::chrono::milliseconds(1)) std::this_thread::sleep_for(std::chrono::microseconds(50));
-    }
+      return false;
+    });
+  }
+
+  /// See Executor::relay_abort.
+  void relay_abort(const Alarms& alarms, CudaStream stream) {
+    const std::lock_guard lock(device_.calls);
+    if (device_.executor) device_.executor->relay_abort(alarms, stream);
+  }
+
+  /// Lets the streams go on that a failed call holds, or that one will.
+  void let_go() {
+    if (is_forked_copy()) return;
+    HeldStreams::release(roster_.id());  // first, since the lock's owner may be stuck behind such a stream
+    const std::lock_guard lock(state_);
+    verdict_.mark_let_go();
+  }
+
+  [[nodiscard]] bool has_failed_on_gpu() {
+    const std::lock_guard lock(state_);
+    look_at_gpu_locked();
+    return failed_on_gpu_;
   }
 
   /// Makes a stream of the group's GPU wait for the GPU calls made so far, graph replays aside.
@@ -175,8 +205,8 @@ class Island {
     const std::scoped_lock calls(host_.calls, device_.calls, gpu_messages_);
     // An abort and the watchdog can still reach the executors while this waits, and they are freed outside the lock.
     try {
-      if (device_.executor) device_.executor->synchronize();
-      if (gpu_messenger_) gpu_messenger_->synchronize();
+      if (device_.executor && !device_.executor->drain()) roster_.board().note_lasting_kernels();
+      if (gpu_messenger_ && !gpu_messenger_->drain()) roster_.board().note_lasting_kernels();
     } catch (const Error&) {  // the context is gone, and its kernels with it
     }
     std::unique_lock lock(state_);
@@ -185,9 +215,6 @@ class Island {
     std::unique_ptr<GpuMessenger> gpu_messenger = std::move(gpu_messenger_);
     const std::unique_ptr<Executor> executors[] = {std::move(host_.executor), std::move(device_.executor)};
     lock.unlock();
-    // Graphs may go on replaying, with nobody left to keep these up to date.
-    if (executors[1]) executors[1]->alarms().update(0, false);
-    if (gpu_messenger) gpu_messenger->alarms().update(0, false);
     gpu_messenger.reset();
     messenger_.flush();
     messenger_.close();
@@ -208,7 +235,7 @@ class Island {
   }
 
   /// For a GPU that has been prepared.
-  const Mailbox& gpu_mailbox() {
+  Mailbox& gpu_mailbox() {
     const std::lock_guard lock(state_);
     if (!device_.executor) throw AbortError("the group was destroyed");
     return device_.executor->mailbox();
@@ -321,11 +348,11 @@ class Island {
   /// On the watchdog's thread.
   void watch() {
     const std::lock_guard lock(state_);
-    const std::uint64_t gone = roster_.board().gone();
+    const Board& board = roster_.board();
     const bool interrupted = roster_.watchdog().is_interrupted();
-    if (host_.executor) host_.executor->alarms().update(gone, roster_.is_impatient());
-    if (device_.executor) device_.executor->alarms().update(gone, interrupted);
-    if (gpu_messenger_) gpu_messenger_->alarms().update(gone, interrupted);
+    if (host_.executor) host_.executor->alarms().update(board.gone(), roster_.is_impatient());
+    if (device_.executor) device_.executor->alarms().update(board.gone_from_gpu(), interrupted);
+    if (gpu_messenger_) gpu_messenger_->alarms().update(board.gone_from_gpu(), interrupted);
     // A rank that fails leaves its notices only where collectives look.
     if (gpu_messenger_ && roster_.board().failure()) gpu_messenger_->alarms().request_abort();
     look_at_gpu_locked();

@@ -57,7 +57,7 @@ struct StagedBatch {
       const Staged& staged =
           (message.sends ? inputs : outputs)
               .emplace_back(message.buffer, bytes, message.element.width, gpu, is_overwritten(message, batch));
-      const Envelope envelope{Envelope::kMessage, message.tag.value_or(options.tag.value_or(0))};
+      const Envelope envelope{{}, message.tag.value_or(options.tag.value_or(0))};
       transfers.push_back(
           {message.sends, message.peer, envelope, staged.data(), bytes, is_floating(message.element.type)});
     }
@@ -93,8 +93,8 @@ inline Request sendrecv(Comm& comm, const std::vector<Message>& batch, const Opt
     });
   }
   const auto staged = std::make_shared<StagedBatch>(batch, options, std::nullopt);
-  return submit_messages(comm.state(), options, [&](const Messenger::Done& done) {
-    group.post(staged->transfers, group.timeout(options.timeout), [staged, done](const std::exception_ptr& error) {
+  return submit_messages(comm.state(), options, [&](const Deadline& deadline, const Messenger::Done& done) {
+    group.post(staged->transfers, deadline, [staged, done](const std::exception_ptr& error) {
       if (!error) staged->write_back();
       done(error);
     });
@@ -111,7 +111,7 @@ Request send(Comm& comm, const T* data, std::size_t count, int peer, const Optio
   return send(comm, Strided(data, count, 1), peer, options);
 }
 
-/// The message must have exactly this length.
+/// On the host the message may be shorter, and fills the start. On the GPU it must have exactly this length.
 template <detail::Sized View>
 Request recv(Comm& comm, View&& view, int peer, const Options& options = {}) {
   return sendrecv(comm, {recv_from(peer, view)}, options);
@@ -137,12 +137,12 @@ inline Request half_barrier(Comm& comm, int root, const Options& options = {}) {
   Group& group = comm.state().usable_group();
   check_rank(root, group.size(), "root");
   if (options.stream) throw InvalidArgument("`stream`: the half-barrier is between hosts");
-  const Envelope envelope = Envelope::internal("half-barrier", options.tag.value_or(0));
+  const Envelope envelope{"half_barrier()", options.tag.value_or(0)};
   std::vector<Transfer> transfers{{true, root, envelope, nullptr, 0}};
   for (int peer = 0; group.rank() == root && peer < group.size(); ++peer)
     transfers.push_back({false, peer, envelope, nullptr, 0});
-  return submit_messages(comm.state(), options, [&](const Messenger::Done& done) {
-    group.post(transfers, group.timeout(options.timeout), done);
+  return submit_messages(comm.state(), options, [&](const Deadline& deadline, const Messenger::Done& done) {
+    group.post(transfers, deadline, done);
   });
 }
 

@@ -7,16 +7,19 @@
 namespace yali {
 namespace detail {
 
-/// Starts MPI unless someone has. Only then is it finalised, at exit, after any communicator that is not static.
+/// Starts MPI unless someone has. Only then is it finalised, at a good exit, after any communicator that is not static.
 inline void start_mpi(int* argc, char*** argv) {
   int started = 0;
   MPI_Initialized(&started);
   if (started != 0) return;
   int provided = 0;
   MPI_Init_thread(argc, argv, MPI_THREAD_MULTIPLE, &provided);
-  std::atexit([] {
-    if (mpi_is_running()) MPI_Finalize();
-  });
+  // Finalising waits for all ranks, which may be waiting for this one. Without it, the launcher ends the job.
+  on_exit(
+      [](int status, void* /*argument*/) {
+        if (status == 0 && mpi_is_running()) MPI_Finalize();
+      },
+      nullptr);
 }
 
 /// The job's ranks on this machine, as Open MPI's or MPICH's launcher tells them, or 0. MPI would tell only if all
@@ -51,8 +54,9 @@ class MPIComm : public Comm {
     if (options.ranks_on_machine == 0) options.ranks_on_machine = detail::count_local_ranks();
     join(
         [&] {
-          return detail::Network::Subset{std::make_unique<detail::MpiBootstrap>(comm),
-                                         std::make_unique<detail::MpiNetwork>(comm)};
+          const detail::Timeout timeout = detail::bounded(options.timeout);
+          return detail::Network::Subset{std::make_unique<detail::MpiBootstrap>(comm, timeout),
+                                         std::make_unique<detail::MpiNetwork>(comm, timeout)};
         },
         options);
   }

@@ -100,7 +100,7 @@ struct Operation {
 /// Allreduce, reduce, broadcast and barrier: the collectives on one whole buffer.
 inline Operation whole_operation(Collective collective, DataType type, std::size_t bytes, int rank, int root = 0) {
   const bool has_result = collective != Collective::kReduce || rank == root;
-  return {.fingerprint = {bytes / facts(type).bytes, collective, type, Op::kSum, static_cast<std::uint8_t>(root)},
+  return {.fingerprint = {bytes, collective, type, Op::kSum, static_cast<std::uint8_t>(root)},
           .send_bytes = bytes,
           .recv_bytes = has_result ? bytes : 0,
           .root = root};
@@ -131,7 +131,7 @@ inline Operation parted_operation(Collective collective, DataType type, std::spa
     for (const Range& part : list) operation.longest_part = std::max(operation.longest_part, part.bytes);
   }
   if (collective != Collective::kAlltoallv) {
-    for (const Range& part : each) operation.fingerprint.count += part.bytes / facts(type).bytes;
+    for (const Range& part : each) operation.fingerprint.bytes += part.bytes;
     operation.fingerprint.digest = digest(each);
   }
   operation.send_bytes = end_of(sends);

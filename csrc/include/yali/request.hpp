@@ -44,14 +44,18 @@ class Request {
   Request() = default;
 
   // These two are the library's own.
-  Request(std::shared_ptr<detail::Completion> completion, std::weak_ptr<detail::Group> group, bool moves_messages)
-      : completion_(std::move(completion)), group_(std::move(group)), moves_messages_(moves_messages) {}
+  Request(std::shared_ptr<detail::Completion> completion, std::weak_ptr<detail::Group> group, bool moves_messages,
+          std::shared_ptr<detail::Waiters> waiters = nullptr)
+      : completion_(std::move(completion)),
+        waiters_(std::move(waiters)),
+        group_(std::move(group)),
+        moves_messages_(moves_messages) {}
   Request(std::shared_ptr<detail::GpuEvent> event, std::weak_ptr<detail::Group> group, std::optional<CudaStream> stream)
       : event_(std::move(event)), group_(std::move(group)), stream_(stream) {}
 
   /// Whether the call has ended. Throws if it has failed.
   [[nodiscard]] bool test() {
-    if (completion_ ? !completion_->is_done() : event_ && !event_->has_passed()) return false;
+    if (completion_ ? !completion_->is_done() : event_ && !has_gpu_call_ended()) return false;
     completion_ ? await_completion() : check_gpu();
     return true;
   }
@@ -61,10 +65,12 @@ class Request {
   void wait() {
     if (event_ && stream_) return wait(*stream_);
     if (event_) {
-      event_->synchronize();
+      detail::poll_gpu([&](detail::Timeout /*waited*/) { return has_gpu_call_ended(); });
       return check_gpu();
     }
     if (!completion_) return;
+    std::optional<detail::Waiters::Scope> waiting;
+    if (waiters_) waiting.emplace(*waiters_);
     if (const auto group = group_.lock(); group && moves_messages_)
       group->help_until([&] { return completion_->is_done(); });
     await_completion();
@@ -82,9 +88,14 @@ class Request {
     try {
       completion_->wait();
     } catch (...) {
-      if (const auto group = group_.lock()) group->mark_raised();
+      if (const auto group = group_.lock()) group->mark_raised(std::current_exception());
       throw;
     }
+  }
+
+  bool has_gpu_call_ended() {
+    const auto group = group_.lock();
+    return (group && group->has_failed_and_is_held()) || event_->has_passed();
   }
 
   void check_gpu() {
@@ -92,6 +103,7 @@ class Request {
   }
 
   std::shared_ptr<detail::Completion> completion_;
+  std::shared_ptr<detail::Waiters> waiters_;
   std::shared_ptr<detail::GpuEvent> event_;
   std::weak_ptr<detail::Group> group_;
   std::optional<CudaStream> stream_;

@@ -8,16 +8,19 @@
 
 namespace yali::detail {
 
-/// Runs start(done) for work that the messenger ends by calling done(error).
+/// Runs start(deadline, done) for work that the messenger ends by calling done(error).
 template <class Start>
 Request submit_messages(CommState& comm, const Options& options, Start start) {
   if (options.async) comm.group->check_takes_threads();
   const auto completion = std::make_shared<Completion>();
-  start([completion, on_done = options.on_done](const std::exception_ptr& error) {
-    if (on_done) on_done(error);
-    completion->finish(error);
-  });
-  Request request(completion, comm.group, /*moves_messages=*/true);
+  // A callback waits from the start, and so does a call that has a timeout of its own.
+  const auto waiters = options.async && !options.on_done && !options.timeout ? std::make_shared<Waiters>() : nullptr;
+  start(Deadline{comm.group->timeout(options.timeout), waiters},
+        [completion, on_done = options.on_done](const std::exception_ptr& error) {
+          if (on_done) on_done(error);
+          completion->finish(error);
+        });
+  Request request(completion, comm.group, /*moves_messages=*/true, waiters);
   if (!options.async) request.wait();
   return request;
 }
@@ -104,7 +107,7 @@ inline Request submit_to_host(CommState& comm, Job job, const Options& options) 
   Group& group = *comm.group;
   const Placement where{.timeout = options.timeout};
   if (options.tag) {
-    return submit_messages(comm, options, [&](const Messenger::Done& done) {
+    return submit_messages(comm, options, [&](const Deadline& deadline, const Messenger::Done& done) {
       job.stage(std::nullopt, [&](const Call& call, const Staged& input, const Staged& output) {
         const auto finish = [input, output, done](const std::exception_ptr& error) {
           if (!error) output.write_back();
@@ -112,7 +115,7 @@ inline Request submit_to_host(CommState& comm, Job job, const Options& options) 
         };
         post_tagged(call, group.rank(), group.size(), *options.tag, finish,
                     [&](std::span<const Transfer> transfers, Messenger::Done ended) {
-                      group.post(transfers, group.timeout(options.timeout), std::move(ended));
+                      group.post(transfers, deadline, std::move(ended));
                     });
       });
     });
@@ -129,7 +132,7 @@ inline Request submit_to_host(CommState& comm, Job job, const Options& options) 
   }
   group.prepare(where);
   const auto completion = std::make_shared<Completion>();
-  comm.queue.post([&group, job = std::move(job), where, completion, on_done = options.on_done] {
+  post_or_fail(comm.queue, group, [&group, job = std::move(job), where, completion, on_done = options.on_done] {
     std::exception_ptr error;
     try {
       job.run(group, where);

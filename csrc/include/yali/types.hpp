@@ -29,6 +29,8 @@ namespace yali {
 using CudaStream = CUstream_st*;
 
 enum class DataType : std::uint8_t {
+  kFloat8E4M3,
+  kFloat8E5M2,
   kFloat16,
   kBFloat16,
   kFloat32,
@@ -59,8 +61,9 @@ struct TypeFacts {
 
 constexpr TypeFacts facts(DataType type) {
   constexpr TypeFacts kFacts[] = {
-      {"float16", 2}, {"bfloat16", 2}, {"float32", 4}, {"float64", 8}, {"int8", 1},   {"uint8", 1}, {"int16", 2},
-      {"uint16", 2},  {"int32", 4},    {"uint32", 4},  {"int64", 8},   {"uint64", 8}, {"bool", 1},
+      {"float8_e4m3", 1}, {"float8_e5m2", 1}, {"float16", 2}, {"bfloat16", 2}, {"float32", 4},
+      {"float64", 8},     {"int8", 1},        {"uint8", 1},   {"int16", 2},    {"uint16", 2},
+      {"int32", 4},       {"uint32", 4},      {"int64", 8},   {"uint64", 8},   {"bool", 1},
   };
   return kFacts[static_cast<int>(type)];
 }

@@ -23,6 +23,9 @@ class Bootstrap {
 
   /// Fills in the peers' messages that have arrived, without waiting for the others.
   virtual void collect(const std::string& topic, Messages& messages) = 0;
+
+  /// The ranks that an error should blame, of those whose messages have not arrived.
+  [[nodiscard]] virtual std::vector<int> blame(const std::vector<int>& missing) const { return missing; }
 };
 
 }  // namespace yali

@@ -9,6 +9,7 @@
 
 #include "yali/config.hpp"
 #include "yali/health/process.hpp"
+#include "yali/health/tasks.hpp"
 #include "yali/memory/shared_memory.hpp"
 #include "yali/version.hpp"
 
@@ -38,7 +39,8 @@ struct Identity {
     Identity me{};
     std::strncpy(me.version, kVersion, sizeof(me.version) - 1);
     gethostname(me.host, sizeof(me.host) - 1);
-    std::ifstream("/proc/sys/kernel/random/boot_id").getline(me.boot_id, sizeof(me.boot_id));
+    if (!std::ifstream("/proc/sys/kernel/random/boot_id").getline(me.boot_id, sizeof(me.boot_id)) && errno == EMFILE)
+      throw_system_error("cannot read the machine's boot id");
     me.user = geteuid();
     me.pid = getpid();
     std::error_code error;
@@ -63,6 +65,8 @@ struct Identity {
     try {
       SharedMemory::map(join(pid), inbox, 1, {});
       return true;
+    } catch (const LimitError&) {
+      throw;
     } catch (const SetupError&) {
       return false;
     }
@@ -70,11 +74,8 @@ struct Identity {
 
   /// Whether this process, which is `me`, can tell that it has.
   [[nodiscard]] bool has_exited(const Identity& me) const {
-    if (!seems_on_machine_of(me) || pid_namespace == 0 || pid_namespace != me.pid_namespace || user != me.user)
-      return false;
-    std::string status;
-    std::getline(std::ifstream(join("/proc/", pid, "/stat")), status);
-    return status.empty() || status.find(") Z ") != std::string::npos;
+    return seems_on_machine_of(me) && pid_namespace != 0 && pid_namespace == me.pid_namespace && user == me.user &&
+           detail::has_exited(pid);
   }
 };
 

@@ -144,8 +144,8 @@ class Meeting {
         throw AbortError(join("rank ", rank_, " aborted the group during set-up"));
       }
       if (round.waited >= timeout) {
-        throw TimeoutError(
-            join(round.context, "timed out waiting for ", name_ranks(round.missing), quote_timeout(timeout)));
+        throw TimeoutError(join(round.context, "timed out waiting for ", name_ranks(bootstrap_->blame(round.missing)),
+                                quote_timeout(timeout)));
       }
       std::this_thread::sleep_for(
           std::clamp<Timeout>(round.waited / 8, std::chrono::microseconds(100), std::chrono::milliseconds(20)));

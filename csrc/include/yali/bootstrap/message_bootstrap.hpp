@@ -32,13 +32,13 @@ class MessageBootstrap final : public Bootstrap {
     }
     Slot& mine = (*round)[rank_];
     mine.letter.length = message.copy(mine.letter.text, sizeof(mine.letter.text));
-    const Envelope envelope = Envelope::internal(join(name_, "/", topic), 0);
+    const Envelope envelope{join(name_, " (", topic, ")")};
     for (int peer = 0; peer < size(); ++peer) {
       if (peer == rank_) continue;
       const Transfer both[] = {{true, members_[peer], envelope, bytes_of(mine), sizeof(Letter)},
                                {false, members_[peer], envelope, bytes_of((*round)[peer]), sizeof(Letter)}};
       // The meeting keeps the deadline.
-      messenger_.post(both, std::chrono::years(100),
+      messenger_.post(both, {std::chrono::years(100)},
                       [round, peer](const std::exception_ptr& error) { (*round)[peer].arrived = !error; });
     }
   }

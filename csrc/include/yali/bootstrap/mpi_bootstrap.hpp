@@ -1,4 +1,4 @@
-// The bootstrap over MPI. It works on its own duplicate of the communicator, and never blocks in MPI after that.
+// The bootstrap over MPI. It works on its own duplicate of the communicator, and never blocks in MPI.
 #pragma once
 
 #include <mpi.h>
@@ -8,9 +8,10 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <thread>
 
 #include "yali/bootstrap/bootstrap.hpp"
-#include "yali/error.hpp"
+#include "yali/protocol/report.hpp"
 
 namespace yali::detail {
 
@@ -32,13 +33,20 @@ inline void check_mpi(int result) {
 
 /// A duplicate of a communicator, which returns its errors.
 struct OwnComm {
-  explicit OwnComm(MPI_Comm parent) {
+  OwnComm(MPI_Comm parent, Timeout timeout) {
     if (!mpi_is_running()) throw InvalidArgument("MPI has not been started, or has been finalised");
     if (parent == MPI_COMM_NULL) throw InvalidArgument("the MPI communicator is MPI_COMM_NULL");
-    check_mpi(MPI_Comm_dup(parent, &handle));
+    int joins_two_groups = 0;
+    check_mpi(MPI_Comm_test_inter(parent, &joins_two_groups));
+    if (joins_two_groups != 0) {
+      throw InvalidArgument(
+          "the MPI communicator is an intercommunicator, and Yali takes one group of ranks. MPI_Intercomm_merge makes "
+          "one");
+    }
+    check_mpi(MPI_Comm_rank(parent, &rank));
+    check_mpi(MPI_Comm_size(parent, &size));
+    handle = duplicate(parent, timeout);
     check_mpi(MPI_Comm_set_errhandler(handle, MPI_ERRORS_RETURN));
-    check_mpi(MPI_Comm_rank(handle, &rank));
-    check_mpi(MPI_Comm_size(handle, &size));
   }
   OwnComm(const OwnComm&) = delete;
   OwnComm& operator=(const OwnComm&) = delete;
@@ -64,11 +72,30 @@ struct OwnComm {
   MPI_Comm handle = MPI_COMM_NULL;
   int rank = 0;
   int size = 0;
+
+ private:
+  [[nodiscard]] MPI_Comm duplicate(MPI_Comm parent, Timeout timeout) const {
+    auto copy = std::make_unique<MPI_Comm>(MPI_COMM_NULL);
+    MPI_Request request = MPI_REQUEST_NULL;
+    check_mpi(MPI_Comm_idup(parent, copy.get(), &request));
+    const auto start = std::chrono::steady_clock::now();
+    while (true) {
+      int done = 0;
+      check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE));
+      if (done != 0) return *copy;
+      const Timeout waited = std::chrono::steady_clock::now() - start;
+      if (waited >= timeout) break;
+      std::this_thread::sleep_for(std::min<Timeout>(waited / 16, std::chrono::milliseconds(1)));
+    }
+    static_cast<void>(copy.release());  // MPI cannot take the request back, and may still write the handle
+    throw TimeoutError(join("set-up (MPI) failed on rank ", rank, ": timed out waiting for ",
+                            size == 2 ? join("rank ", 1 - rank) : "one of the other ranks", quote_timeout(timeout)));
+  }
 };
 
 class MpiBootstrap final : public Bootstrap {
  public:
-  explicit MpiBootstrap(MPI_Comm parent) : comm_(parent) {}
+  MpiBootstrap(MPI_Comm parent, Timeout timeout) : comm_(parent, timeout) {}
 
   MpiBootstrap(const MpiBootstrap&) = delete;
   MpiBootstrap& operator=(const MpiBootstrap&) = delete;

@@ -8,7 +8,7 @@ namespace yali::detail {
 
 class MpiNetwork final : public Network {
  public:
-  explicit MpiNetwork(MPI_Comm parent) : comm_(parent) {
+  MpiNetwork(MPI_Comm parent, Timeout timeout) : comm_(parent, timeout) {
     int level = 0;
     MPI_Query_thread(&level);
     takes_threads_ = level == MPI_THREAD_MULTIPLE;
@@ -24,6 +24,10 @@ class MpiNetwork final : public Network {
   }
 
   [[nodiscard]] std::string name() const override { return "mpi"; }
+  [[nodiscard]] int size() const override { return comm_.size; }
+  /// The two above it are the network's own.
+  [[nodiscard]] int highest_tag() const override { return highest_tag_ - 2; }
+  [[nodiscard]] std::size_t eager_bytes() const override { return kLongestPayload; }
   void connect(Timeout /*timeout*/) override {}
   [[nodiscard]] bool takes_threads() const override { return takes_threads_; }
 
@@ -66,35 +70,36 @@ class MpiNetwork final : public Network {
     return news_;
   }
 
-  Subset subset(const std::vector<int>& ranks) override {
+  Subset subset(const std::vector<int>& ranks, Timeout timeout) override {
     MPI_Group all = MPI_GROUP_NULL;
     MPI_Group chosen = MPI_GROUP_NULL;
     MPI_Comm comm = MPI_COMM_NULL;
     check_mpi(MPI_Comm_group(comm_.handle, &all));
     check_mpi(MPI_Group_incl(all, static_cast<int>(ranks.size()), ranks.data(), &chosen));
     check_mpi(MPI_Comm_create_group(comm_.handle, chosen, highest_tag_ - 1, &comm));
-    Subset subset{std::make_unique<MpiBootstrap>(comm), std::make_unique<MpiNetwork>(comm)};
+    Subset subset{std::make_unique<MpiBootstrap>(comm, timeout), std::make_unique<MpiNetwork>(comm, timeout)};
     MPI_Comm_free(&comm);
     for (MPI_Group* group : {&all, &chosen}) MPI_Group_free(group);
     return subset;
   }
 
  private:
-  /// MPI counts in ints. The last piece is always shorter than this, so a message of another length shows.
+  /// MPI counts in ints.
   static constexpr std::size_t kPieceBytes = 1 << 30;
 
   class Pieces final : public Passage {
    public:
     Pieces(MpiNetwork& network, const Transfer& transfer)
         : network_(network), transfer_(transfer), requests_(transfer.bytes / kPieceBytes + 1, MPI_REQUEST_NULL) {
-      const int tag = network.tag_of(transfer.envelope);
+      const auto tag = static_cast<int>(transfer.envelope.tag);
+      const int peer = transfer.peer == kAnyPeer ? MPI_ANY_SOURCE : transfer.peer;
+      const auto send = tag >= kFirstDataTag ? MPI_Issend : MPI_Isend;
       const std::lock_guard in_one_run(network.starting_);
       for (std::size_t piece = 0; piece < requests_.size(); ++piece) {
         std::byte* data = transfer.data + piece * kPieceBytes;
         MPI_Comm comm = network.comm_.handle;
-        check_mpi(transfer.sends
-                      ? MPI_Isend(data, length_of(piece), MPI_BYTE, transfer.peer, tag, comm, &requests_[piece])
-                      : MPI_Irecv(data, length_of(piece), MPI_BYTE, transfer.peer, tag, comm, &requests_[piece]));
+        check_mpi(transfer.sends ? send(data, length_of(piece), MPI_BYTE, peer, tag, comm, &requests_[piece])
+                                 : MPI_Irecv(data, length_of(piece), MPI_BYTE, peer, tag, comm, &requests_[piece]));
       }
     }
     Pieces(const Pieces&) = delete;
@@ -135,17 +140,9 @@ class MpiNetwork final : public Network {
     bool has_ended(std::size_t piece) {
       int done = 0;
       MPI_Status status;
-      const int result = MPI_Test(&requests_[piece], &done, &status);
-      int kind = MPI_SUCCESS;
-      MPI_Error_class(result, &kind);
-      if (kind == MPI_ERR_TRUNCATE) throw wrong_length(network_.comm_.rank, transfer_, transfer_.peer, "more");
-      check_mpi(result);
-      if (done == 0 || transfer_.sends) return done != 0;
-      int length = 0;
-      MPI_Get_count(&status, MPI_BYTE, &length);
-      if (length != length_of(piece))
-        throw wrong_length(network_.comm_.rank, transfer_, transfer_.peer, join(piece * kPieceBytes + length));
-      return true;
+      check_mpi(MPI_Test(&requests_[piece], &done, &status));
+      if (done != 0 && transfer_.source != nullptr) *transfer_.source = status.MPI_SOURCE;
+      return done != 0;
     }
 
     MpiNetwork& network_;
@@ -156,14 +153,6 @@ class MpiNetwork final : public Network {
 
   [[nodiscard]] bool may_use_mpi() const {
     return (takes_threads_ || caller_ == std::this_thread::get_id()) && mpi_is_running();
-  }
-
-  /// The program's own tags stay as they are if they fit in the lower half. The two highest are the network's.
-  [[nodiscard]] int tag_of(const Envelope& envelope) const {
-    const int half = highest_tag_ / 2;
-    if (envelope.context == Envelope::kMessage && envelope.tag >= 0 && envelope.tag < half)
-      return static_cast<int>(envelope.tag);
-    return half + static_cast<int>((envelope.context + static_cast<std::uint64_t>(envelope.tag)) % (half - 1));
   }
 
   OwnComm comm_;

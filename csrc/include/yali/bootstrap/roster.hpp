@@ -40,6 +40,8 @@ class Roster {
     };
   }
 
+  /// No other roster of the process has had it.
+  [[nodiscard]] std::uint64_t id() const { return id_; }
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return static_cast<int>(members_.size()); }
   [[nodiscard]] const Identity& member(int rank) const { return members_[rank]; }
@@ -59,6 +61,8 @@ class Roster {
                                 std::initializer_list<Range> allocated = {}) const {
     try {
       return SharedMemory::map(rank == rank_ ? "self" : join(members_[rank].pid), handle, bytes, allocated);
+    } catch (const LimitError& error) {
+      throw LimitError(join("rank ", rank_, " ", reason(error)));
     } catch (const SetupError& error) {
       throw SetupError(join("cannot share memory with rank ", rank, " (", reason(error), "). It must be running"));
     }
@@ -73,6 +77,9 @@ class Roster {
   }
 
  private:
+  static inline std::atomic<std::uint64_t> made = 0;
+
+  std::uint64_t id_ = ++made;
   int rank_;
   std::shared_ptr<Belongings> belongings_;
   std::shared_ptr<Meeting> meeting_;

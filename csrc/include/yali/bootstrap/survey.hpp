@@ -52,8 +52,13 @@ inline Introductions introduce(Meeting& everyone, const std::string& topic, Time
         check_alive(round, rank, theirs, me);
     }
   };
-  result.identities =
-      everyone.agree(topic, timeout, [&] { return Identity::mine(*(result.own = std::make_shared<Belongings>())); });
+  result.identities = everyone.agree(topic, timeout, [&] {
+    // A step that fails gives its descriptors back, since telling the peers may take one.
+    auto own = std::make_shared<Belongings>();
+    const Identity me = Identity::mine(*own);
+    result.own = std::move(own);
+    return me;
+  });
   everyone.check_hope = [all = result.identities, own = everyone.rank()](const Meeting::Round& round) {
     for (const int rank : round.missing) check_alive(round, rank, all[rank], all[own]);
   };

@@ -11,26 +11,13 @@
 
 namespace yali::detail {
 
-/// What a send and a receive must share in order to match.
-struct Envelope {
-  static constexpr std::uint64_t kMessage = 0;
-
-  std::uint64_t context;  // kMessage, or a hash of what the library is using the message for
-  std::int64_t tag;
-
-  bool operator==(const Envelope&) const = default;
-
-  static Envelope internal(const std::string& purpose, std::int64_t tag) {
-    return {std::hash<std::string>()(purpose) | 1, tag};
-  }
-};
-
 struct alignas(64) Frame {
   enum Kind : std::uint32_t { kWhole, kOffer, kAccept, kData, kPadding };
 
   Kind kind;
-  std::uint32_t payload;  // bytes that follow this frame
-  Envelope envelope;
+  std::uint32_t payload;  // bytes of data, which follow this frame
+  std::uint32_t purpose;  // bytes of the envelope's purpose, which follow the data
+  std::int64_t tag;
   std::uint64_t offer;
   std::uint64_t bytes;  // of the whole message
 };
@@ -40,10 +27,21 @@ inline constexpr std::size_t kLongestPayload = 32 * kKiB;
 /// One thread at a time may read and write.
 class Channels {
  public:
-  explicit Channels(const Roster& roster) : roster_(roster), inboxes_(roster.size()) {}
+  explicit Channels(const Roster& roster) : roster_(roster), inboxes_(roster.size()), sent_whole_(roster.size()) {}
+
+  /// Whether the peer has room to keep one more whole message until its receive comes.
+  bool can_keep(int peer) {
+    return sent_whole_[peer] - cpu::Memory::acquire(inbox(peer).cursors[roster_.rank()].matched) < kMostKeptBytes;
+  }
+
+  /// A whole message of the peer's has found its receive.
+  void note_match(int peer, const Frame& frame) {
+    std::uint64_t& matched = inbox(roster_.rank()).cursors[peer].matched;
+    cpu::Memory::release(matched, matched + cost_to_keep(frame));
+  }
 
   /// False if there is no room.
-  bool write(int peer, const Frame& frame, const std::byte* payload) {
+  bool write(int peer, const Frame& frame, const std::byte* payload, std::string_view purpose) {
     Cursors& cursors = inbox(peer).cursors[roster_.rank()];
     std::byte* ring = ring_of(peer, roster_.rank());
     std::uint64_t at = cursors.written;
@@ -52,11 +50,13 @@ class Channels {
     if (at + padding + length(frame) - cpu::Memory::acquire(cursors.read) > kRingBytes) return false;
     if (padding != 0) {
       new (ring + at % kRingBytes)
-          Frame{Frame::kPadding, static_cast<std::uint32_t>(padding - sizeof(Frame)), {}, 0, 0};
+          Frame{Frame::kPadding, static_cast<std::uint32_t>(padding - sizeof(Frame)), 0, 0, 0, 0};
       at += padding;
     }
     new (ring + at % kRingBytes) Frame(frame);
-    std::copy_n(payload, frame.payload, ring + at % kRingBytes + sizeof(Frame));
+    std::byte* behind = std::copy_n(payload, frame.payload, ring + at % kRingBytes + sizeof(Frame));
+    purpose.copy(reinterpret_cast<char*>(behind), frame.purpose);
+    if (frame.kind == Frame::kWhole) sent_whole_[peer] += cost_to_keep(frame);
     cpu::Memory::release(cursors.written, at + length(frame));
     this->ring(peer);
     return true;
@@ -102,10 +102,12 @@ class Channels {
 
  private:
   static constexpr std::size_t kRingBytes = 256 * kKiB;
+  static constexpr std::size_t kMostKeptBytes = 8 << 20;
 
   struct Cursors {
     alignas(kLine) std::uint64_t written;
     alignas(kLine) std::uint64_t read;
+    std::uint64_t matched;
   };
 
   struct Inbox {
@@ -114,7 +116,10 @@ class Channels {
     Cursors cursors[kMaxHostRanks];
   };
 
-  static std::size_t length(const Frame& frame) { return sizeof(Frame) + round_up(frame.payload, sizeof(Frame)); }
+  static std::size_t length(const Frame& frame) {
+    return sizeof(Frame) + round_up(frame.payload + frame.purpose, sizeof(Frame));
+  }
+  static std::size_t cost_to_keep(const Frame& frame) { return length(frame) + 256; }
   static std::size_t ring_offset(int sender) { return sizeof(Inbox) + sender * kRingBytes; }
 
   Inbox& inbox(int owner) {
@@ -129,6 +134,7 @@ class Channels {
 
   const Roster& roster_;
   std::vector<HostMapping> inboxes_;
+  std::vector<std::uint64_t> sent_whole_;
 };
 
 }  // namespace yali::detail

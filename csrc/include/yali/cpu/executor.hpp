@@ -50,8 +50,17 @@ class HostExecutor final : public Executor {
   void run([[maybe_unused]] const Call& call, CudaStream /*stream*/, [[maybe_unused]] Timeout timeout) override {
 #ifndef __CUDA_ARCH__  // nvcc's device passes must not instantiate the protocol for a CPU lane
     const Task task = make_task(call, setting_, timeout);
-    tally_.count(task.plan);
     const Seat seat{rank_, call.buffers, &mailbox_, nullptr, {Offer::as_it_is(), Offer::as_it_is()}};
+    if (call.fingerprint.collective == Collective::kAlltoallv) {
+      Lane<> lane({{}, &task, &seat, workspaces_.data(), 0});
+      std::size_t longest = 0;
+      if (!take_turn(lane, [&] { longest = deal_heads(lane, call.parts.data()); })) return check();
+      if (longest <= task.plan.chunk_bytes) return tally_.count(task.plan);
+      // All ranks now know the longest part, so they can plan for more threads and for single copies.
+      const Fingerprint agreed{longest * processes_.size(), Collective::kAlltoall, call.fingerprint.type};
+      return run({agreed, call.buffers, call.parts, longest}, nullptr, timeout);
+    }
+    tally_.count(task.plan);
     const bool reads =
         all_can_read_ && call.algorithm == Algorithm::kAuto && suits_single_copy(call, processes_.size());
     crew_.run(task.plan.lanes, [&](std::uint32_t index) {
@@ -73,7 +82,8 @@ class HostExecutor final : public Executor {
   }
 
   void follow(CudaStream /*stream*/) override {}
-  void synchronize() override {}
+  bool drain() override { return true; }
+  void relay_abort(const Alarms& /*alarms*/, CudaStream /*stream*/) override {}
   bool keep_mapped(const std::byte* /*buffer*/) override { return false; }
   Usage usage() override { return tally_.usage(setting_.layout, direct_calls_); }
   void check() override { raise_if_failed(mailbox_, rank_); }

@@ -7,11 +7,14 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <climits>
 #include <cstdint>
 
 namespace yali::detail::cpu {
 
 inline void wake_one(const void* word) { syscall(SYS_futex, word, FUTEX_WAKE, 1, nullptr, nullptr, 0); }
+
+inline void wake_all(const void* word) { syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0); }
 
 /// It may also return for no reason.
 inline void sleep_while(const void* word, std::uint32_t value, std::chrono::nanoseconds longest) {

@@ -1,7 +1,7 @@
 // Messages between host buffers: matched by tag, and all making progress together.
 //
-// A short message travels whole and waits at the receiver for its match. A long one is first offered;
-// its data flows once a matching receive has accepted it, so it is never buffered. Whoever posts or
+// A short message travels whole and waits at the receiver for its match, as far as the receiver has room. Any other
+// is first offered; its data flows once a matching receive has accepted it, so it is never buffered. Whoever posts or
 // waits moves things on, and a thread does so for the rest of the time.
 #pragma once
 
@@ -14,44 +14,16 @@
 #include <thread>
 
 #include "yali/cpu/channels.hpp"
+#include "yali/cpu/matching.hpp"
 
 namespace yali::detail {
-
-inline constexpr int kAnyPeer = -1;
-
-struct Transfer {
-  bool sends;
-  int peer;
-  Envelope envelope;
-  std::byte* data;
-  std::size_t bytes;
-  bool is_floating = false;  // a failed receive on the GPU then leaves NaNs
-  int* source = nullptr;     // is told whom a receive from kAnyPeer has matched
-};
-
-inline std::string describe(const Transfer& transfer) {
-  return join(transfer.bytes, " bytes with tag ", transfer.envelope.tag,
-              transfer.envelope.context == Envelope::kMessage ? "" : " for a collective");
-}
-
-inline std::string name_peer(const Transfer& transfer) {
-  return transfer.peer == kAnyPeer ? "any rank" : join("rank ", transfer.peer);
-}
-
-inline TimeoutError timed_out(int rank, const Transfer& transfer, Timeout timeout) {
-  return TimeoutError(join("rank ", rank, " timed out waiting for ", name_peer(transfer), " to ",
-                           transfer.sends ? "receive " : "send ", describe(transfer), quote_timeout(timeout)));
-}
-
-inline MismatchError wrong_length(int rank, const Transfer& transfer, int peer, const std::string& sent) {
-  return MismatchError(join("rank ", rank, " expects ", describe(transfer), ", but rank ", peer, " sent ", sent));
-}
 
 class Messenger {
  public:
   using Done = std::function<void(std::exception_ptr)>;
 
-  explicit Messenger(Roster& roster) : roster_(roster), rank_(roster.rank()), channels_(roster) {}
+  explicit Messenger(Roster& roster)
+      : roster_(roster), rank_(roster.rank()), channels_(roster), outboxes_(roster.size()) {}
   Messenger(const Messenger&) = delete;
   Messenger& operator=(const Messenger&) = delete;
 
@@ -90,51 +62,29 @@ class Messenger {
   }
 
   /// Calls `done` once, on any thread, when all the transfers have ended or one has failed.
-  void post(std::span<const Transfer> transfers, Timeout timeout, Done done) {
-    const auto batch =
-        std::make_shared<Batch>(Batch{transfers.size(), Clock::now() + timeout, timeout, std::move(done)});
-    if (transfers.empty()) return batch->done(nullptr);
+  void post(std::span<const Transfer> transfers, Deadline deadline, Done done) {
+    if (transfers.empty()) return done(nullptr);
+    const auto batch = std::make_shared<Batch>(Batch{transfers.size(), std::move(deadline), std::move(done)});
     {
       const std::lock_guard lock(mutex_);
-      for (const Transfer& transfer : transfers) pending_.push_back({transfer, batch});
+      for (const Transfer& transfer : transfers) posted_.push_back(pending_.insert(pending_.end(), {transfer, batch}));
     }
     progress();
     leave_to_thread();
   }
 
   /// The future gets the failure, or null when all the transfers have ended.
-  [[nodiscard]] std::future<std::exception_ptr> start(std::span<const Transfer> transfers, Timeout timeout) {
+  [[nodiscard]] std::future<std::exception_ptr> start(std::span<const Transfer> transfers, Deadline deadline) {
     const auto outcome = std::make_shared<std::promise<std::exception_ptr>>();
     std::future<std::exception_ptr> future = outcome->get_future();
-    post(transfers, timeout, [outcome](const std::exception_ptr& error) { outcome->set_value(error); });
+    post(transfers, std::move(deadline), [outcome](const std::exception_ptr& error) { outcome->set_value(error); });
     return future;
   }
 
   /// Does what can be done without waiting. False if there was nothing.
   bool progress() {
-    std::vector<std::shared_ptr<Batch>> ended;
-    std::unique_lock lock(mutex_);
     bool moved = false;
-    try {
-      if (aborted_ && !failure_)
-        throw AbortError(join("rank ", roster_.board().name(), " aborted or destroyed the group"));
-      if (!failure_) moved = advance();
-    } catch (...) {
-      // Closing is no failure of the group's.
-      const std::exception_ptr cause = roster_.board().failure();
-      failure_ = !aborted_ ? roster_.board().settle(std::current_exception())
-                 : cause   ? cause
-                           : std::current_exception();
-      failed_ = !aborted_;
-    }
-    std::erase_if(pending_, [&](Pending& pending) {
-      if (pending.state != State::kDone && !failure_) return false;
-      if (pending.state != State::kDone) pending.batch->error = failure_;
-      if (--pending.batch->left == 0) ended.push_back(pending.batch);
-      return true;
-    });
-    lock.unlock();
-    for (const auto& batch : ended) batch->done(batch->error);
+    attempt([&] { moved = advance(); });
     return moved;
   }
 
@@ -158,12 +108,11 @@ class Messenger {
  private:
   using Clock = std::chrono::steady_clock;
   static constexpr std::chrono::microseconds kStayAwake{200};
-  enum class State { kNew, kOffered, kMatched, kFlowing, kDone };
+  static constexpr std::chrono::milliseconds kBetweenReviews{10};
 
   struct Batch {
     std::size_t left;
-    Clock::time_point deadline;
-    Timeout timeout;
+    Deadline deadline;
     Done done;
     std::exception_ptr error = nullptr;
   };
@@ -171,10 +120,10 @@ class Messenger {
   struct Pending {
     Transfer transfer;
     std::shared_ptr<Batch> batch;
-    State state = State::kNew;
-    std::uint64_t offer = 0;  // the sender's number for a long message
+    std::uint64_t offer = 0;  // the sender's number for a message that it has offered
     std::size_t moved = 0;
   };
+  using Entry = std::list<Pending>::iterator;
 
   /// What came before its receive.
   struct Arrival {
@@ -183,111 +132,164 @@ class Messenger {
     std::vector<std::byte> data;
   };
 
+  /// A peer, whether the message goes to it, and the offer.
+  using FlowKey = std::tuple<int, bool, std::uint64_t>;
+
+  /// Runs `step` under the lock, fails every transfer if it throws, and then calls back for the batches that ended.
+  template <class Step>
+  void attempt(Step step) {
+    std::unique_lock lock(mutex_);
+    try {
+      if (aborted_ && !failure_)
+        throw AbortError(join("rank ", roster_.board().name(), " aborted or destroyed the group"));
+      if (!failure_) step();
+    } catch (...) {
+      // Closing is no failure of the group's.
+      const std::exception_ptr cause = roster_.board().failure();
+      failure_ = !aborted_ ? roster_.board().settle(std::current_exception())
+                 : cause   ? cause
+                           : std::current_exception();
+      failed_ = !aborted_;
+      matching_ = {};
+    }
+    // After a failure nothing looks at the lists of entries again.
+    while (failure_ && !pending_.empty()) finish(pending_.begin(), failure_);
+    const std::vector<std::shared_ptr<Batch>> ended = std::exchange(ended_, {});
+    lock.unlock();
+    for (const auto& batch : ended) batch->done(batch->error);
+  }
+
+  void finish(Entry entry, const std::exception_ptr& error = nullptr) {
+    Batch& batch = *entry->batch;
+    if (error) batch.error = error;
+    if (--batch.left == 0) ended_.push_back(entry->batch);
+    pending_.erase(entry);
+  }
+
   void leave_to_thread() {
-    const std::lock_guard lock(mutex_);
-    if (pending_.empty() || failure_) return;
-    if (!thread_.joinable()) thread_ = std::thread([this] { serve(); });
-    channels_.ring(rank_);
+    attempt([&] {
+      if (pending_.empty()) return;
+      if (!thread_.joinable()) thread_ = start_thread([this] { serve(); });
+      channels_.ring(rank_);
+    });
   }
 
   bool advance() {
     // Before the channels are read, because a rank may write its last frames and then go.
     const std::uint64_t gone = roster_.board().gone();
     const std::exception_ptr failure = roster_.board().failure();
-    // Earlier arrivals first, so that messages with one tag keep their order.
-    std::erase_if(arrivals_,
-                  [&](const Arrival& arrival) { return match(arrival.peer, arrival.frame, arrival.data.data()); });
+    const bool has_lost_more = std::exchange(gone_, gone) != gone;
     bool moved =
         channels_.read([&](int peer, const Frame& frame, const std::byte* data) { handle(peer, frame, data); });
-    full_ = 0;
-    const Clock::time_point now = Clock::now();
-    for (Pending& pending : pending_) {
-      const int peer = pending.transfer.peer;
-      if (pending.state != State::kDone) check_hope(pending, gone, failure, now);
-      // Behind a frame that found no room, none may overtake.
-      while (has_frame(pending) && (full_ & rank_bit(peer)) == 0) {
-        write_frame(pending) ? static_cast<void>(moved = true) : static_cast<void>(full_ |= rank_bit(peer));
-      }
-      if (pending.state != State::kDone && now >= pending.batch->deadline)
-        throw timed_out(rank_, pending.transfer, pending.batch->timeout);
+    for (; !posted_.empty(); posted_.pop_front()) begin(posted_.front());
+    if (const Clock::time_point now = Clock::now(); has_lost_more || now >= next_review_) review(now);
+    if (failure && !pending_.empty()) std::rethrow_exception(failure);
+    is_full_ = false;
+    for (std::deque<Entry>& outbox : outboxes_) {
+      while (!outbox.empty() && write_frame(outbox)) moved = true;
+      is_full_ = is_full_ || !outbox.empty();
     }
     return moved;
   }
 
-  void check_hope(const Pending& pending, std::uint64_t gone, const std::exception_ptr& failure,
-                  Clock::time_point now) const {
-    const Transfer& transfer = pending.transfer;
-    const bool is_lost = transfer.peer == kAnyPeer ? gone != 0 && std::popcount(gone) == roster_.size() - 1
-                                                   : (gone & rank_bit(transfer.peer)) != 0;
-    if (is_lost) {
-      throw RanksGone(join("rank ", rank_, " cannot ", transfer.sends ? "send " : "receive ", describe(transfer), ": "),
-                      transfer.peer == kAnyPeer ? gone : rank_bit(transfer.peer));
+  void begin(Entry entry) {
+    const Transfer& transfer = entry->transfer;
+    const auto arrival = transfer.sends ? std::nullopt : matching_.take_arrival(transfer.envelope, transfer.peer);
+    if (arrival) return match(entry, arrival->peer, arrival->frame, arrival->data.data());
+    if (is_lost(transfer)) return lose(entry);
+    transfer.sends ? outboxes_[transfer.peer].push_back(entry)
+                   : matching_.keep_receive(transfer.envelope, transfer.peer, entry);
+  }
+
+  /// It visits every transfer, so it is not for each step.
+  void review(Clock::time_point now) {
+    next_review_ = now + kBetweenReviews;
+    for (int peer = 0; peer < roster_.size(); ++peer) {
+      if ((gone_ & rank_bit(peer)) != 0) outboxes_[peer].clear();
     }
-    if (failure) std::rethrow_exception(failure);
-    const Timeout waited = now - (pending.batch->deadline - pending.batch->timeout);
-    if (waited >= Timeout(kShortPatienceNs) && roster_.is_impatient()) {
-      throw AbortError(join("rank ", rank_, " aborted the group"));
+    for (auto next = pending_.begin(); next != pending_.end();) {
+      const auto entry = next++;
+      const Batch& batch = *entry->batch;
+      if (is_lost(entry->transfer)) {
+        lose(entry);
+      } else if (const std::optional<Timeout> waited = batch.deadline.waited(now)) {
+        if (batch.error) std::rethrow_exception(batch.error);
+        if (*waited >= Timeout(kShortPatienceNs) && roster_.is_impatient())
+          throw AbortError(join("rank ", rank_, " aborted the group"));
+        if (*waited >= batch.deadline.timeout) throw timed_out(rank_, entry->transfer, batch.deadline.timeout);
+      }
     }
   }
 
-  static bool has_frame(const Pending& pending) {
-    if (!pending.transfer.sends) return pending.state == State::kMatched;
-    return pending.state == State::kNew || pending.state == State::kFlowing;
+  [[nodiscard]] bool is_lost(const Transfer& transfer) const {
+    return transfer.peer == kAnyPeer ? gone_ != 0 && std::popcount(gone_) == roster_.size() - 1
+                                     : (gone_ & rank_bit(transfer.peer)) != 0;
   }
 
-  /// False if the channel is full.
-  bool write_frame(Pending& pending) {
-    const Transfer& transfer = pending.transfer;
-    Frame frame{Frame::kAccept, 0, transfer.envelope, pending.offer, transfer.bytes};
-    State next = State::kFlowing;
-    if (transfer.sends && pending.state == State::kNew && transfer.bytes > kLongestPayload) {
-      frame.kind = Frame::kOffer;
-      frame.offer = pending.offer = ++offers_;
-      next = State::kOffered;
-    } else if (transfer.sends) {
-      frame.kind = pending.state == State::kNew ? Frame::kWhole : Frame::kData;
-      frame.payload = static_cast<std::uint32_t>(std::min(kLongestPayload, transfer.bytes - pending.moved));
-      if (pending.moved + frame.payload == transfer.bytes) next = State::kDone;
+  void lose(Entry entry) {
+    const Transfer& transfer = entry->transfer;
+    const RanksGone lost(cannot_make(rank_, transfer), transfer.peer == kAnyPeer ? gone_ : rank_bit(transfer.peer));
+    if (entry->batch->deadline.waited(Clock::now())) throw RanksGone(lost);
+    if (!transfer.sends) matching_.withdraw(transfer.envelope, transfer.peer, entry);
+    flows_.erase({transfer.peer, transfer.sends, entry->offer});
+    finish(entry, roster_.board().explain(std::make_exception_ptr(lost)).exception());
+  }
+
+  /// Writes the next frame of the first entry. False if the channel is full.
+  bool write_frame(std::deque<Entry>& outbox) {
+    const auto entry = outbox.front();
+    const Transfer& transfer = entry->transfer;
+    const auto& [purpose, tag] = transfer.envelope;
+    Frame frame{transfer.sends ? Frame::kData : Frame::kAccept, 0, 0, tag, entry->offer, transfer.bytes};
+    if (transfer.sends && entry->offer == 0) {
+      const bool is_whole = transfer.bytes <= kLongestPayload && channels_.can_keep(transfer.peer);
+      frame.kind = is_whole ? Frame::kWhole : Frame::kOffer;
+      frame.offer = is_whole ? 0 : ++offers_;
+      frame.purpose = static_cast<std::uint32_t>(purpose.size());
     }
-    if (!channels_.write(transfer.peer, frame, transfer.data + pending.moved)) return false;
-    pending.moved += frame.payload;
-    pending.state = next;
+    const bool has_data = frame.kind == Frame::kWhole || frame.kind == Frame::kData;
+    if (has_data) frame.payload = static_cast<std::uint32_t>(std::min(kLongestPayload, transfer.bytes - entry->moved));
+    if (!channels_.write(transfer.peer, frame, transfer.data + entry->moved, purpose)) return false;
+    entry->offer = frame.offer;
+    entry->moved += frame.payload;
+    if (has_data && entry->moved < transfer.bytes) return true;
+    outbox.pop_front();
+    has_data ? finish(entry) : static_cast<void>(flows_[{transfer.peer, transfer.sends, frame.offer}] = entry);
     return true;
   }
 
   void handle(int peer, const Frame& frame, const std::byte* data) {
     if (frame.kind == Frame::kWhole || frame.kind == Frame::kOffer) {
-      if (!match(peer, frame, data)) arrivals_.push_back({peer, frame, {data, data + frame.payload}});
-      return;
+      const Envelope envelope{{reinterpret_cast<const char*>(data + frame.payload), frame.purpose}, frame.tag};
+      const std::optional<Entry> receive = matching_.take_receive(envelope, peer);
+      return receive ? match(*receive, peer, frame, data)
+                     : matching_.keep_arrival(envelope, peer, {peer, frame, {data, data + frame.payload}});
     }
     const bool accepts = frame.kind == Frame::kAccept;
-    const auto pending = std::ranges::find_if(pending_, [&](const Pending& candidate) {
-      return candidate.transfer.sends == accepts && candidate.transfer.peer == peer && candidate.offer == frame.offer;
-    });
-    if (pending == pending_.end()) throw Error(join("rank ", peer, " sent part of a message that nobody accepted"));
-    accepts ? static_cast<void>(pending->state = State::kFlowing) : store(*pending, frame, data);
+    const auto flow = flows_.find({peer, accepts, frame.offer});
+    if (flow == flows_.end()) throw Error(join("rank ", peer, " sent part of a message that nobody accepted"));
+    if (accepts) outboxes_[peer].push_back(flow->second);
+    if (accepts || store(flow->second, frame, data)) flows_.erase(flow);
   }
 
-  bool match(int peer, const Frame& frame, const std::byte* data) {
-    const auto pending = std::ranges::find_if(pending_, [&](const Pending& candidate) {
-      const Transfer& transfer = candidate.transfer;
-      return !transfer.sends && candidate.state == State::kNew &&
-             (transfer.peer == peer || transfer.peer == kAnyPeer) && transfer.envelope == frame.envelope;
-    });
-    if (pending == pending_.end()) return false;
-    if (frame.bytes != pending->transfer.bytes) throw wrong_length(rank_, pending->transfer, peer, join(frame.bytes));
-    pending->transfer.peer = peer;
-    if (pending->transfer.source != nullptr) *pending->transfer.source = peer;
-    pending->offer = frame.offer;
-    pending->state = State::kMatched;
-    if (frame.kind == Frame::kWhole) store(*pending, frame, data);
+  void match(Entry entry, int peer, const Frame& frame, const std::byte* data) {
+    Transfer& transfer = entry->transfer;
+    if (frame.bytes > transfer.bytes) throw wrong_length(rank_, transfer, peer, join(frame.bytes));
+    transfer.peer = peer;
+    transfer.bytes = frame.bytes;
+    if (transfer.source != nullptr) *transfer.source = peer;
+    entry->offer = frame.offer;
+    if (frame.kind == Frame::kOffer) return is_lost(transfer) ? lose(entry) : outboxes_[peer].push_back(entry);
+    channels_.note_match(peer, frame);
+    store(entry, frame, data);
+  }
+
+  /// Returns whether that was the message's end.
+  bool store(Entry entry, const Frame& frame, const std::byte* data) {
+    std::copy_n(data, frame.payload, entry->transfer.data + entry->moved);
+    if ((entry->moved += frame.payload) < entry->transfer.bytes) return false;
+    finish(entry);
     return true;
-  }
-
-  static void store(Pending& pending, const Frame& frame, const std::byte* data) {
-    std::copy_n(data, frame.payload, pending.transfer.data + pending.moved);
-    pending.moved += frame.payload;
-    if (pending.moved == pending.transfer.bytes) pending.state = State::kDone;
   }
 
   void serve() {
@@ -299,7 +301,7 @@ class Messenger {
       if (failure_ || thread_.get_id() != std::this_thread::get_id()) return;
       const bool busy = !pending_.empty() && Clock::now() - active < kStayAwake;
       // Nobody rings when a full channel empties, nor for a deadline or an abort.
-      const long sleep_ns = full_ != 0 ? 100'000 : 20'000'000;
+      const long sleep_ns = is_full_ ? 100'000 : 20'000'000;
       lock.unlock();
       busy ? std::this_thread::yield() : channels_.sleep(rings, sleep_ns);
     }
@@ -310,10 +312,16 @@ class Messenger {
   Channels channels_;
   std::mutex ending_;
   std::mutex mutex_;
-  std::list<Pending> pending_;  // in the order of posting
-  std::list<Arrival> arrivals_;
+  std::list<Pending> pending_;  // each is in one of the next four
+  std::deque<Entry> posted_;
+  Matching<Entry, Arrival> matching_;
+  std::vector<std::deque<Entry>> outboxes_;  // those with a frame to write, in order, for each peer
+  std::map<FlowKey, Entry> flows_;           // those that await an acceptance or data
+  std::vector<std::shared_ptr<Batch>> ended_;
   std::uint64_t offers_ = 0;
-  std::uint64_t full_ = 0;  // a bit for each peer whose channel had no room
+  std::uint64_t gone_ = 0;
+  Clock::time_point next_review_;
+  bool is_full_ = false;  // some channel had no room
   std::exception_ptr failure_;
   std::atomic<bool> failed_ = false;  // `failure_` is set, and not by abort()
   std::atomic<bool> aborted_ = false;

@@ -83,9 +83,9 @@ inline float widen(Float16 value) {
   return bits_as<float>(sign | (magnitude < 0x400 ? subnormal : (magnitude << 13) + (exponent_shift << 23)));
 }
 
-/// Drops the lowest `bits` bits, rounding to nearest and ties to even.
-inline std::uint32_t round_off(std::uint32_t value, int bits) {
-  return (value + (1U << (bits - 1)) - 1 + (value >> bits & 1)) >> bits;
+template <std::uint32_t kMantissa>
+float widen(Float8<kMantissa> value) {
+  return value.template widened<Math>();
 }
 
 template <class T>
@@ -93,7 +93,9 @@ T narrow(float value) {
   const auto bits = bits_as<std::uint32_t>(value);
   const std::uint32_t magnitude = bits & 0x7fffffff;
   const bool is_nan = magnitude > 0x7f800000;
-  if constexpr (std::is_same_v<T, BFloat16>) {
+  if constexpr (kIsFloat8<T>) {
+    return T::nearest(value);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
     // In integers, because the AVX-512 instruction for this flushes subnormals.
     return {static_cast<std::uint16_t>(is_nan ? 0x7fc0 : round_off(bits, 16))};
   } else {

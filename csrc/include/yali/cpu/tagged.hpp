@@ -39,7 +39,9 @@ void post_tagged(const Call& call, int rank, int ranks, int tag, Messenger::Done
   const auto factor_of = [&](int owner) { return reinterpret_cast<std::byte*>(&arrivals->factors[owner]); };
 
   // Calls that differ do not match, and end at the timeout.
-  const Envelope envelope = Envelope::internal(join(describe(facts), facts.digest), tag);
+  Fingerprint compared = facts;
+  if (!reducing) compared.type = DataType::kUInt8;
+  const Envelope envelope{join(describe(compared), " #", facts.digest), tag};
   std::vector<Transfer> transfers;
   for (int peer = 0; peer < ranks; ++peer) {
     std::byte* from = const_cast<std::byte*>(call.buffers.send) + sent_to(peer).offset;

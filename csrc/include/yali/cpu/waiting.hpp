@@ -25,7 +25,12 @@ struct Memory {
     release(packet.high, value.high);
   }
 
-  /// Returns the word as it was.
+  static Packet acquire(const Packet& packet) { return load(packet); }
+
+  // These return the word as it was.
+  static std::uint64_t exchange(std::uint64_t& word, std::uint64_t value) {
+    return std::atomic_ref(word).exchange(value);
+  }
   static std::uint64_t set_lowest_bit(std::uint64_t& word) { return __atomic_fetch_or(&word, 1, __ATOMIC_ACQ_REL); }
   static std::uint64_t fetch_add(std::uint64_t& word, std::int64_t value) {
     return std::atomic_ref(word).fetch_add(value);

@@ -39,7 +39,14 @@ __device__ __forceinline__ bool poll_until(Ready ready, Judge judge) {
   return true;
 }
 
-/// The host has moved on by the time a call fails, so its output must not look like a result.
+/// Keeps a failed call's kernel from ending, and so all work behind it from starting, until the program lets the group
+/// go. health/held_streams.hpp keeps the deadline.
+inline __device__ __noinline__ void hold_stream(Alarms& alarms) {
+  Memory::store(alarms.holding, 1);
+  while (Memory::load(alarms.released) == 0) Memory::doze();
+}
+
+/// Work that runs once the stream is let go must not take a failed call's output for a result.
 /// All ones is a NaN in every float format.
 __device__ __forceinline__ void fill_with_nans(std::byte* output, std::size_t bytes, std::uint32_t thread,
                                                std::uint32_t threads) {

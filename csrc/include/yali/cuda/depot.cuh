@@ -1,7 +1,6 @@
 // GpuDepot, implemented with CUDA.
 #pragma once
 
-#include "yali/cuda/graph_leases.hpp"
 #include "yali/cuda/holdings.hpp"
 #include "yali/cuda/launch.cuh"
 #include "yali/cuda/order.hpp"
@@ -11,15 +10,15 @@ namespace yali::detail::cuda {
 
 class Depot final : public GpuDepot {
  public:
-  Depot(int device, int islands, std::size_t scratch_bytes)
+  Depot(Roster& roster, int device, int islands, std::size_t scratch_bytes)
       : device_(device),
         scratch_bytes_(scratch_bytes),
-        held_(std::make_shared<Holdings<Logbook, DeviceMemory>>(device)),
-        order_(device) {
+        held_(std::make_shared<Holdings<Logbook, DeviceMemory>>()),
+        order_(device, held_) {
     const OnDevice on_device(device);
     const BesideCapture beside_capture;
     load_kernels();
-    held_->open_mailbox();
+    held_->open_mailbox(roster, [](Logbook& /*logbook*/) {});
     held_->memory = allocate_zeroed(scratch_bytes + kWaybillBytes + islands * sizeof(Hello), make_stream().get());
   }
 
@@ -29,15 +28,15 @@ class Depot final : public GpuDepot {
 
   void make_call(CudaStream stream, const std::function<void(bool)>& steps) override {
     const OnDevice on_device(device_);
-    // The order's event shows the call to Lulls only once all of it is queued.
-    std::optional<Lulls::Witness> queueing;
-    if (const auto launching = Lulls::get().launching()) queueing.emplace([] { return true; });
     stream_ = stream;
-    order_.enqueue(stream, steps, [&](cudaGraph_t graph) { GraphLeases::all().grant(graph, held_); });
+    order_.enqueue(stream, steps);
   }
 
   void follow(CudaStream stream) override { order_.follow(stream); }
-  void synchronize() override { order_.synchronize(); }
+  bool drain() override {
+    order_.drain();
+    return is_unleased(held_);
+  }
 
   void open(Timeout timeout) override {
     launch(open_kernel<>, 1, 1, &logbook(), static_cast<std::uint64_t>(timeout.count()));

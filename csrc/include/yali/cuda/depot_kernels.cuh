@@ -1,4 +1,4 @@
-// The kernels around a call's crossings between islands. None of them waits. See islands/depot.hpp.
+// The kernels around a call's crossings between islands. None waits for a peer. See islands/depot.hpp.
 #pragma once
 
 #include "yali/cuda/flash_lane.cuh"
@@ -113,13 +113,16 @@ __global__ void seal_kernel(const __grid_constant__ Seal seal) {
   const bool sees_failure =
       threadIdx.x == 0 && (Memory::load(logbook.alarms.abort) != 0 || Memory::load(logbook.objector) != 0 ||
                            Memory::load(logbook.is_disputed) != 0 || has_failed(seal.island));
-  if (__syncthreads_or(static_cast<int>(sees_failure)) != 0) {
+  const bool is_spoilt = __syncthreads_or(static_cast<int>(sees_failure)) != 0;
+  if (is_spoilt) {
 #pragma unroll 1
     for (std::size_t i = 0; i < Seal::kMostOutputs; ++i)
       fill_with_nans(seal.outputs[i], seal.bytes[i], threadIdx.x, blockDim.x);
     if (threadIdx.x == 0) Memory::store(logbook.spoilt, 1);
   }
-  if (threadIdx.x == 0 && seal.is_last) count(logbook.sealed);
+  if (threadIdx.x != 0 || !seal.is_last) return;
+  count(logbook.sealed);
+  if (is_spoilt) hold_stream(logbook.alarms);
 }
 
 }  // namespace yali::detail::cuda

@@ -1,7 +1,6 @@
 // Runs an island's collectives on one rank's GPU.
 #pragma once
 
-#include "yali/cuda/graph_leases.hpp"
 #include "yali/cuda/holdings.hpp"
 #include "yali/cuda/order.hpp"
 #include "yali/cuda/path.cuh"
@@ -12,18 +11,19 @@ namespace yali::detail::cuda {
 class DeviceExecutor final : public Executor {
  public:
   DeviceExecutor(Roster& roster, int device, int ranks_on_machine, Timeout timeout)
-      : device_(device), rank_(roster.rank()), held_(std::make_shared<Holdings<Mailbox, Path>>(device)) {
-    const BesideCapture beside_capture;
+      : device_(device), rank_(roster.rank()), held_(std::make_shared<Holdings<Mailbox, Path>>()) {
     std::optional<OnDevice> on_device;
+    std::optional<BesideCapture> beside_capture;
     const auto agree = [&](const std::string& topic, auto step) {
       return roster.meeting().agree(topic, timeout, step);
     };
     const std::vector<GpuFacts> gpus = agree("GPU", [&] {
       try {
         on_device.emplace(device);
-        order_.emplace(device);
+        beside_capture.emplace();
+        order_.emplace(device, held_);
         loaded_ = load_kernels();
-        held_->open_mailbox();
+        held_->open_mailbox(roster, [rank = rank_](Mailbox& mailbox) { raise_if_failed(mailbox, rank); });
       } catch (const OutOfMemory& error) {
         throw Error(join("cannot allocate ", kMostGpuMemory,
                          " bytes of GPU memory, which is the most that a group needs (", reason(error), ")"));
@@ -32,7 +32,7 @@ class DeviceExecutor final : public Executor {
     });
     const GpuBudget budget = budget_of(gpus, roster.config());
     std::vector<Party> parties;
-    for (int rank = 0; rank < roster.size(); ++rank) parties.push_back({rank, roster.member(rank).pid, gpus[rank]});
+    for (int rank = 0; rank < roster.size(); ++rank) parties.push_back({rank, gpus[rank]});
     Path& path = held_->memory;
     try {
       path.find(parties, rank_, device, roster.config().transport, agree, [&](Transport transport) {
@@ -48,19 +48,9 @@ class DeviceExecutor final : public Executor {
     launch_.workspaces = path.workspaces();
     if (setting_.tuning.thresholds.never_direct == kAny) return;
     roster.meeting().all_succeed("GPU zero-copy", timeout, [&] {
-      held_->zero_copy.emplace(roster, ZeroCopy::kCollectives, device, budget.tenants, alarms());
+      if (path.has_atomics())
+        held_->zero_copy.emplace(roster, ZeroCopy::kCollectives, device, budget.tenants, alarms());
     });
-  }
-
-  DeviceExecutor(const DeviceExecutor&) = delete;
-  DeviceExecutor& operator=(const DeviceExecutor&) = delete;
-
-  ~DeviceExecutor() override {
-    try {
-      synchronize();
-    } catch (const Error&) {  // the context is gone, and its kernels with it
-    }
-    GraphLeases::all().release_expired();
   }
 
   void run(const Call& call, CudaStream stream, Timeout timeout) override {
@@ -70,17 +60,21 @@ class DeviceExecutor final : public Executor {
     std::ranges::copy(call.parts, launch_.parts);
     tally_.count(launch_.task.plan);
     const OnDevice on_device(device_);
-    const auto launching = Lulls::get().launching();
-    order_->enqueue(
-        stream, [&](bool capturing) { launch(call, stream, capturing); },
-        [&](cudaGraph_t graph) {
-          GraphLeases::all().grant(graph, held_);
-          last_node_ = nullptr;
-        });
+    order_->enqueue(stream, [&](bool capturing) { launch(call, stream, capturing); });
   }
 
   void follow(CudaStream stream) override { order_->follow(stream); }
-  void synchronize() override { order_->synchronize(); }
+
+  bool drain() override {
+    order_->drain();
+    return is_unleased(held_);
+  }
+
+  void relay_abort(const Alarms& alarms, CudaStream stream) override {
+    const OnDevice on_device(device_);
+    launch_in_turn("launch a kernel", relay_kernel<>, 1, setting_.layout.ranks, stream, launch_.workspaces, &alarms,
+                   abort_notice(rank_));
+  }
 
   bool keep_mapped(const std::byte* buffer) override {
     const OnDevice on_device(device_);
@@ -109,6 +103,10 @@ class DeviceExecutor final : public Executor {
       const OnDevice on_device(device_);
       const Path& path = held_->memory;
       mark_all(path.workspaces(), setting_.layout.ranks, offsetof(Header, notice), abort_notice(rank_), path.stream());
+      const BesideCapture beside_capture;
+      Event marked = make_event();
+      cuda::check(cudaEventRecord(marked.get(), path.stream()), "record an event");
+      Leases::all().grant(std::move(marked), held_);
     } catch (const Error&) {  // with a broken context the peers learn of it at their timeout
     }
   }
@@ -117,10 +115,11 @@ class DeviceExecutor final : public Executor {
   [[nodiscard]] std::uint32_t peers() const { return ((1U << setting_.layout.ranks) - 1) ^ 1U << rank_; }
 
   void launch(const Call& call, CudaStream stream, bool capturing) {
-    if (launch_.task.plan.may_run_direct) offer(call, capturing);
+    if (launch_.task.plan.may_run_direct && held_->zero_copy) offer(call, capturing);
     const bool is_wide = launch_.task.plan.lanes > setting_.most_waiting_lanes;
     // Right behind the group's previous call, no rank has other work to do first.
-    const bool follows_at_once = is_wide && capturing && last_node_ != nullptr && last_node_ == last_node_of(stream);
+    const bool follows_at_once =
+        is_wide && capturing && !order_->starts_graph() && last_node_ != nullptr && last_node_ == last_node_of(stream);
     if (is_wide && !follows_at_once) launch_early(gate_kernel<>, 1, kBlockThreads, launch_, loaded_, stream);
     launch_kernel(launch_, 1, loaded_, stream);
     last_node_ = capturing ? last_node_of(stream) : nullptr;

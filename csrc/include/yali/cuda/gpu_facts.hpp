@@ -12,6 +12,7 @@
 
 #include "yali/cuda/launch_arguments.hpp"
 #include "yali/cuda/runtime.hpp"
+#include "yali/health/tenants.hpp"
 
 namespace yali::detail::cuda {
 
@@ -22,7 +23,8 @@ struct GpuFacts {
   std::uint32_t multiprocessors;
   std::uint32_t resident_blocks;
   std::uint32_t visible_gpus;
-  std::uint32_t ranks_on_machine;
+  std::uint32_t tenants;           // processes of any job that have come to this GPU
+  std::uint32_t ranks_on_machine;  // of this job, as far as known
   std::uint32_t is_under_mps;
 };
 
@@ -30,6 +32,15 @@ inline Uuid uuid_of(int device) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, device), "query the GPU");
   return std::bit_cast<Uuid>(properties.uuid);
+}
+
+/// As nvidia-smi writes it.
+inline std::string name_gpu(const Uuid& uuid) {
+  std::ostringstream text;
+  text << "GPU" << std::hex << std::setfill('0');
+  for (std::size_t i = 0; i < uuid.size(); ++i)
+    text << (i % 2 == 0 && i != 2 && i <= 10 ? "-" : "") << std::setw(2) << int{static_cast<unsigned char>(uuid[i])};
+  return text.str();
 }
 
 inline std::uint32_t count_visible_gpus() {
@@ -45,10 +56,12 @@ inline GpuFacts describe_gpu(int device, const LoadedKernels& loaded, int ranks_
     return static_cast<std::uint32_t>(value);
   };
   const std::uint32_t multiprocessors = attribute(cudaDevAttrMultiProcessorCount);
-  return {uuid_of(device),
+  const Uuid uuid = uuid_of(device);
+  return {uuid,
           multiprocessors,
           multiprocessors * loaded.blocks_per_multiprocessor,
           count_visible_gpus(),
+          count_tenants(name_gpu(uuid)),
           static_cast<std::uint32_t>(ranks_on_machine),
           attribute(cudaDevAttrMpsEnabled)};
 }
@@ -62,9 +75,11 @@ inline GpuBudget budget_of(const std::vector<GpuFacts>& ranks, const Config& con
   for (const GpuFacts& rank : ranks) {
     budget.multiprocessors = std::min(budget.multiprocessors, rank.multiprocessors);
     budget.resident_blocks = std::min(budget.resident_blocks, rank.resident_blocks);
-    // Ranks outside the group do not say where they are: take them to be spread over the known GPUs.
-    const std::size_t spread = divide_up(rank.ranks_on_machine, std::max<std::size_t>(rank.visible_gpus, distinct));
-    budget.tenants = std::max<std::uint32_t>(budget.tenants, std::max(spread, uuids.count(rank.uuid)));
+    // Only under MPS do processes compete for blocks. The job's ranks that have yet to come are taken to spread evenly.
+    const std::size_t expected =
+        rank.is_under_mps == 0 ? 0
+                               : divide_up(rank.ranks_on_machine, std::max<std::size_t>(rank.visible_gpus, distinct));
+    budget.tenants = std::max<std::size_t>({budget.tenants, rank.tenants, uuids.count(rank.uuid), expected});
   }
   return budget;
 }
@@ -82,12 +97,7 @@ inline std::optional<bool> nvml_has_native_atomics(const Uuid& from, const Uuid&
     return function != nullptr && reinterpret_cast<int (*)(decltype(arguments)...)>(function)(arguments...) == 0;
   };
   const auto find = [&](const Uuid& uuid, void** gpu) {
-    std::ostringstream text;
-    text << "GPU" << std::hex << std::setfill('0');
-    for (std::size_t i = 0; i < uuid.size(); ++i) {
-      text << (i % 2 == 0 && i != 2 && i <= 10 ? "-" : "") << std::setw(2) << int{static_cast<unsigned char>(uuid[i])};
-    }
-    return succeeds("nvmlDeviceGetHandleByUUID", text.str().c_str(), gpu);
+    return succeeds("nvmlDeviceGetHandleByUUID", name_gpu(uuid).c_str(), gpu);
   };
   static const bool is_started = succeeds("nvmlInit_v2");
   constexpr int kAtomics = 3;

@@ -1,43 +1,42 @@
-// What a rank's kernels of one purpose refer to. A captured graph keeps it alive.
+// What a rank's kernels of one purpose refer to. A lease keeps it alive while they can run.
 #pragma once
 
-#include "yali/cuda/lulls.hpp"
+#include "yali/cuda/leases.hpp"
 #include "yali/cuda/zero_copy.hpp"
+#include "yali/health/held_streams.hpp"
 
 namespace yali::detail::cuda {
 
-/// No peer is awaited at the end: a call that has finished here has no write of theirs in flight, and the driver
-/// keeps the memory until their mappings are closed.
+/// No peer is awaited at the end: its own mappings keep what it may still write to.
 template <class Letters, class Memory>
 class Holdings {
  public:
-  explicit Holdings(int device) : device_(device) {}
-  Holdings(const Holdings&) = delete;
-  Holdings& operator=(const Holdings&) = delete;
-
-  ~Holdings() {
-    witness_.reset();
-    if (zero_copy) zero_copy->cache().stop();
-    Lulls::get().release_on(device_, [&] {
-      zero_copy.reset();
-      memory = {};
-      mailbox.reset();
-    });
-  }
-
-  /// With its GPU current.
-  void open_mailbox() {
+  /// With its GPU current. raise(mailbox) throws what the kernels have reported.
+  template <class Raise>
+  void open_mailbox(Roster& roster, Raise raise) {
     mailbox = allocate_mapped<Letters>();
-    witness_.emplace(mailbox->alarms);
+    if (!roster.config().holds_on_failure) mailbox->alarms.release_stream();
+    std::vector<pid_t> peers(roster.size());
+    for (int rank = 0; rank < roster.size(); ++rank) peers[rank] = roster.member(rank).pid;
+    watch_.emplace(HeldStreams::Kernels{mailbox->alarms, roster.id(), roster.board().name(), std::move(peers),
+                                        [raise, letters = mailbox.get()] { raise(*letters); }});
   }
 
   MappedHost<Letters> mailbox;
-  Memory memory;
-  std::optional<ZeroCopy> zero_copy;
 
  private:
-  int device_;
-  std::optional<Lulls::Witness> witness_;
+  std::optional<HeldStreams::Watch> watch_;  // it outlives the cache, which asks it who has exited
+
+ public:
+  Memory memory;
+  std::optional<ZeroCopy> zero_copy;
 };
+
+/// Whether no lease holds it any more.
+template <class Letters, class Memory>
+bool is_unleased(const std::shared_ptr<Holdings<Letters, Memory>>& holdings) {
+  Leases::all().release_expired();
+  return holdings.use_count() == 1;
+}
 
 }  // namespace yali::detail::cuda

@@ -5,24 +5,24 @@
 
 #include <bit>
 
-#include "yali/cuda/lulls.hpp"
+#include "yali/cuda/mapping_context.hpp"
 #include "yali/memory/device_memory.hpp"
 #include "yali/zero_copy/driver.hpp"
 
 namespace yali::detail::cuda {
 
 inline Segment describe_segment(const void* address) {
-  static auto* const get_attributes = driver_function<decltype(cuPointerGetAttributes)>("cuPointerGetAttributes");
   Segment segment;
   std::uint64_t can_be_exported = 0;
   CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_BUFFER_ID, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
                                  CU_POINTER_ATTRIBUTE_RANGE_SIZE, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE};
   void* values[] = {&segment.id, static_cast<void*>(&segment.base), &segment.bytes, &can_be_exported};
-  const CUresult result = get_attributes(std::size(names), names, values, reinterpret_cast<CUdeviceptr>(address));
+  const CUresult result =
+      YALI_DRIVER(cuPointerGetAttributes)(std::size(names), names, values, reinterpret_cast<CUdeviceptr>(address));
   return result == CUDA_SUCCESS && can_be_exported != 0 ? segment : Segment{};
 }
 
-/// Make and destroy it with its GPU current.
+/// Make it with its GPU current.
 class IpcDriver final : public SegmentDriver {
  public:
   /// Each of the `tenants` ranks on the GPU counts on its share of the memory.
@@ -38,11 +38,6 @@ class IpcDriver final : public SegmentDriver {
   }
 
   Segment describe(const void* address) override { return describe_segment(address); }
-
-  bool is_busy() override {
-    const BesideCapture beside_capture;
-    return Lulls::get().is_busy();
-  }
 
   void enter() override {
     check(cudaSetDevice(device_), "select the GPU");
@@ -70,18 +65,11 @@ class IpcDriver final : public SegmentDriver {
 
   std::uint64_t read_pins(std::uint32_t slot) override { return read(&table()->entries[slot].pins); }
 
-  std::byte* open(const SegmentHandle& handle) override {
-    void* at = nullptr;
-    const cudaError_t result =
-        cudaIpcOpenMemHandle(&at, std::bit_cast<cudaIpcMemHandle_t>(handle), cudaIpcMemLazyEnablePeerAccess);
-    return result == cudaSuccess ? static_cast<std::byte*>(at) : nullptr;
-  }
+  std::byte* open(const SegmentHandle& handle) override { return mappings_.open(handle); }
 
-  bool try_close(std::byte* mapping) override {
-    return Lulls::get().try_in_one([&] { close(mapping); });
+  void close(std::byte* mapping) override {
+    release_on(device_, [&] { mappings_.close(mapping); });
   }
-
-  void close(std::byte* mapping) override { const PeerMapping closed(mapping); }
 
  private:
   void copy(void* to, const void* from, std::size_t bytes) {
@@ -91,6 +79,7 @@ class IpcDriver final : public SegmentDriver {
 
   int device_;
   std::uint32_t tenants_;
+  MappingContext& mappings_ = MappingContext::of(device_);
   std::mutex mutex_;
   PrivateStream stream_ = make_stream();
   MappedHost<Shifts> staging_ = allocate_mapped<Shifts>();

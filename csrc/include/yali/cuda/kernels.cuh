@@ -32,14 +32,16 @@ __device__ __forceinline__ void each_output(const Link& link, const Range* parts
   }
 }
 
-inline __device__ __noinline__ void poison(const Launch& launch) {
+inline __device__ __noinline__ void end_in_failure(const Launch& launch) {
   const Link link = link_of(launch);
-  if (!is_floating(link.task->fingerprint.type)) return;
   each_output(link, launch.parts, [&](Range range) {
+    if (!is_floating(link.task->fingerprint.type)) return;
     fill_with_nans(link.seat->buffers.recv + range.offset, range.bytes, threadIdx.x, kBlockThreads);
     if (launch.norm.row_bytes == 0) return;
     fill_with_nans(launch.norm.new_residual + range.offset, range.bytes, threadIdx.x, kBlockThreads);
   });
+  __syncwarp();
+  if (threadIdx.x == kMovers) hold_stream(link.seat->mailbox->alarms);
 }
 
 template <class Lane, class Body>
@@ -49,7 +51,7 @@ __device__ __forceinline__ void run_lane(const Launch& launch, Body collective) 
     if (launch.task.plan.may_run_direct) pin_buffers(lane, launch.parts);
   }
   await_previous_kernel();
-  if (!take_turn(lane, [&] { collective(lane); })) poison(launch);
+  if (!take_turn(lane, [&] { collective(lane); })) end_in_failure(launch);
   if constexpr (RunsDirect<Lane>) {
     if (launch.task.plan.may_run_direct) unpin_buffers(lane);
   }
@@ -145,6 +147,14 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
 template <class = void>
 __global__ void mark_kernel(const __grid_constant__ Workspaces workspaces, std::size_t offset, std::uint64_t value) {
   Memory::release(*reinterpret_cast<std::uint64_t*>(workspaces.at[threadIdx.x] + offset), value);
+}
+
+/// Passes an abort on to the ranks at this point of the stream. Thread r tells rank r.
+template <class = void>
+__global__ void relay_kernel(const __grid_constant__ Workspaces workspaces, const Alarms* alarms,
+                             std::uint64_t notice) {
+  if (Memory::acquire(alarms->abort) != 0)
+    Memory::release(reinterpret_cast<Header*>(workspaces.at[threadIdx.x])->notice, notice);
 }
 
 /// Thread r fetches the proofs that rank r has written: into this rank's workspace, and into its own.

@@ -23,6 +23,7 @@ inline LoadedKernels load_kernels() {
   };
   load(gate_kernel<>);
   load(mark_kernel<>);
+  load(relay_kernel<>);
   load(proof_kernel<>);
   load(pack_kernel<>);
   load(open_kernel<>);

@@ -126,7 +126,7 @@ inline __device__ __noinline__ std::uint32_t judge_message(const Batch& batch, c
 }
 
 inline __device__ __noinline__ void outstay_sender(const Batch& batch, const MessageLane& own, std::uint64_t count) {
-  stay<Memory>(batch.mailbox->alarms, [&](std::uint64_t /*waited_ns*/) {
+  stay<Memory>(batch.mailbox->alarms, [&] {
     const bool has_left = Memory::acquire(own.arrived) > count || Memory::acquire(own.withdrawn) != 0;
     return has_left ? 0 : rank_bit(batch.channels[blockIdx.y].peer);
   });
@@ -331,6 +331,7 @@ __global__ void __launch_bounds__(kMovers, kBlocksPerMultiprocessor)
       fill_with_nans(item.data + piece.offset, piece.bytes, threadIdx.x % kWarp, kWarp);
     }
   }
+  if (!ok && threadIdx.x % kWarp == 0) hold_stream(batch.mailbox->alarms);
 }
 
 }  // namespace yali::detail::cuda

@@ -4,13 +4,36 @@
 #include <future>
 #include <map>
 
-#include "yali/cuda/graph_leases.hpp"
 #include "yali/cuda/holdings.hpp"
 #include "yali/cuda/order.hpp"
 #include "yali/cuda/pairing.cuh"
 #include "yali/gpu_runtime.hpp"
 
 namespace yali::detail::cuda {
+
+inline void raise_if_failed(MessageMailbox& mailbox, int rank) {
+  if (std::atomic_ref(mailbox.filled).load(std::memory_order_acquire) == 0) return;
+  const auto describe = [](const Label& label) {
+    return join(label.bytes, " bytes with tag ", static_cast<int>(label.tag));
+  };
+  if (mailbox.cause == Cause::kAbort) throw AbortError(join("rank ", rank, " aborted the group"));
+  if (mailbox.cause == Cause::kGone) {
+    throw RanksGone(
+        join("rank ", rank, " cannot ", mailbox.sends ? "send " : "receive ", describe(mailbox.expected), ": "),
+        rank_bit(mailbox.peer));
+  }
+  if (mailbox.cause == Cause::kOverlap) {
+    throw MismatchError(
+        join("two messages between rank ", rank, " and rank ", mailbox.peer,
+             " ran at once. Order a CUDA graph's replay after the pair's earlier messages, and before its next"));
+  }
+  if (mailbox.cause == Cause::kMismatch) {
+    throw MismatchError(join("rank ", rank, " expects ", describe(mailbox.expected),
+                             ", but the next GPU message of rank ", mailbox.peer, " is ", describe(mailbox.found)));
+  }
+  throw TimeoutError(join("rank ", rank, " timed out waiting for rank ", mailbox.peer, " to ",
+                          mailbox.sends ? "receive " : "send ", describe(mailbox.expected)));
+}
 
 class DeviceMessenger final : public GpuMessenger {
  public:
@@ -20,26 +43,16 @@ class DeviceMessenger final : public GpuMessenger {
         rank_(roster.rank()),
         lanes_(message_lanes(roster.size())),
         device_(device),
-        held_(std::make_shared<Holdings<MessageMailbox, Memories>>(device)) {
+        held_(std::make_shared<Holdings<MessageMailbox, Memories>>()) {
     const OnDevice on_device(device);
     const BesideCapture beside_capture;
     loaded_ = load_kernels();
     facts_ = describe_gpu(device, loaded_, ranks_on_machine);
-    held_->open_mailbox();
+    held_->open_mailbox(roster, [rank = rank_](MessageMailbox& mailbox) { raise_if_failed(mailbox, rank); });
     held_->memory.failed = allocate_zeroed(sizeof(std::uint64_t), make_stream().get());
     if (roster.config().zero_copy_mb == 0 || roster.config().transport == Transport::kHost) return;
     held_->zero_copy.emplace(roster, ZeroCopy::kMessages, device, budget_of({facts_}, roster.config()).tenants,
                              held_->mailbox->alarms);
-  }
-
-  DeviceMessenger(const DeviceMessenger&) = delete;
-  DeviceMessenger& operator=(const DeviceMessenger&) = delete;
-
-  ~DeviceMessenger() override {
-    try {
-      synchronize();
-    } catch (const Error&) {  // the context is gone, and its kernels with it
-    }
   }
 
   void run(std::span<const Transfer> transfers, Gpu gpu, Timeout timeout) override {
@@ -54,15 +67,16 @@ class DeviceMessenger final : public GpuMessenger {
       if (known == held_->memory.pairs.end() || !known->second.has_path()) strangers.insert(transfer.peer);
     }
     if (!strangers.empty()) connect(strangers, timeout);
-    for (const auto& [key, list] : batch) channels_.try_emplace(key, device_);
+    for (const auto& [key, list] : batch) channels_.try_emplace(key, device_, held_);
     ++batches_;
-    const auto launching = Lulls::get().launching();
+
     if (transfers.size() > kMessagesPerLaunch) return launch_side_by_side(batch, gpu.stream, timeout);
     if (!transfers.empty()) launch(batch, gpu.stream, timeout);
   }
 
-  void synchronize() override {
-    for (const auto& [key, channel] : channels_) channel.order.synchronize();
+  bool drain() override {
+    for (auto& [key, channel] : channels_) channel.order.drain();
+    return is_unleased(held_);
   }
 
   void add_to(Usage& usage) override {
@@ -75,31 +89,7 @@ class DeviceMessenger final : public GpuMessenger {
     if (held_->zero_copy) held_->zero_copy->add_to(usage);
   }
 
-  void check() override {
-    MessageMailbox& mailbox = *held_->mailbox;
-    if (std::atomic_ref(mailbox.filled).load(std::memory_order_acquire) == 0) return;
-    const auto describe = [](const Label& label) {
-      return join(label.bytes, " bytes with tag ", static_cast<int>(label.tag));
-    };
-    if (mailbox.cause == Cause::kAbort) throw AbortError(join("rank ", rank_, " aborted the group"));
-    if (mailbox.cause == Cause::kGone) {
-      throw RanksGone(
-          join("rank ", rank_, " cannot ", mailbox.sends ? "send " : "receive ", describe(mailbox.expected), ": "),
-          rank_bit(mailbox.peer));
-    }
-    if (mailbox.cause == Cause::kOverlap) {
-      throw MismatchError(
-          join("two messages between rank ", rank_, " and rank ", mailbox.peer,
-               " ran at once. Order a CUDA graph's replay after the pair's earlier messages, and before its next"));
-    }
-    if (mailbox.cause == Cause::kMismatch) {
-      throw MismatchError(join("rank ", rank_, " expects ", describe(mailbox.expected),
-                               ", but the next GPU message of rank ", mailbox.peer, " is ", describe(mailbox.found)));
-    }
-    throw TimeoutError(join("rank ", rank_, " timed out waiting for rank ", mailbox.peer, " to ",
-                            mailbox.sends ? "receive " : "send ", describe(mailbox.expected)));
-  }
-
+  void check() override { raise_if_failed(*held_->mailbox, rank_); }
   Alarms& alarms() override { return held_->mailbox->alarms; }
 
  private:
@@ -108,7 +98,7 @@ class DeviceMessenger final : public GpuMessenger {
   using Transfers = std::vector<const Transfer*>;
 
   struct Channel {
-    explicit Channel(int device) : order(device) {}
+    Channel(int device, const std::shared_ptr<void>& resource) : order(device, resource) {}
 
     CallOrder order;
     PrivateStream overflow;  // for batches that take several launches
@@ -176,9 +166,8 @@ class DeviceMessenger final : public GpuMessenger {
   /// The batch follows the earlier messages of each of its channels, and no others.
   void launch_in_order(std::span<CallOrder* const> orders, dim3 grid, const Batch& batch, cudaStream_t stream) {
     if (orders.empty()) return launch_early(message_kernel<>, grid, kMovers, batch, loaded_, stream);
-    orders.front()->enqueue(
-        stream, [&](bool /*capturing*/) { launch_in_order(orders.subspan(1), grid, batch, stream); },
-        [&](cudaGraph_t graph) { GraphLeases::all().grant(graph, held_); });
+    orders.front()->enqueue(stream,
+                            [&](bool /*capturing*/) { launch_in_order(orders.subspan(1), grid, batch, stream); });
   }
 
   /// Gives each channel a stream, so that its launches wait for no other channel's.
@@ -203,14 +192,23 @@ class DeviceMessenger final : public GpuMessenger {
   void connect(const std::set<int>& peers, Timeout timeout) {
     // Side by side, or a ring of first messages would deadlock.
     std::vector<std::future<void>> pairings;
-    for (const int peer : peers) {
+    const auto pair_with = [&](int peer) {
       const auto [entry, is_new] = held_->memory.pairs.try_emplace(peer);
-      if (!is_new) continue;
+      if (!is_new) return;
+      roster_.board().ask_to_pair(peer);
       pairings.push_back(std::async(std::launch::async, [=, this, &pair = entry->second] {
         Pairing(host_, roster_, peer, timeout).connect(pair, device_, facts_, pair_bytes());
       }));
+    };
+    std::ranges::for_each(peers, pair_with);
+    for (std::size_t ended = 0; ended < pairings.size(); pairings[ended++].get()) {
+      // The peer may be waiting for a third rank that waits for this one.
+      while (pairings[ended].wait_for(std::chrono::milliseconds(1)) != std::future_status::ready) {
+        for (int asker = 0; asker < roster_.size(); ++asker) {
+          if ((roster_.board().asking_to_pair() & rank_bit(asker)) != 0) pair_with(asker);
+        }
+      }
     }
-    for (std::future<void>& pairing : pairings) pairing.get();
     std::vector<int> strangers;
     std::ranges::copy_if(peers, std::back_inserter(strangers),
                          [&](int peer) { return !held_->memory.pairs.at(peer).has_path(); });

@@ -5,24 +5,25 @@
 #include <optional>
 #include <utility>
 
-#include "yali/cuda/lulls.hpp"
+#include "yali/cuda/leases.hpp"
 #include "yali/cuda/runtime.hpp"
+#include "yali/health/held_streams.hpp"
+#include "yali/health/polling.hpp"
 
 namespace yali::detail::cuda {
 
 class CallOrder {
  public:
-  explicit CallOrder(int device) : device_(device) {
+  /// The calls use `resource`, which is kept for as long as they can run.
+  CallOrder(int device, std::weak_ptr<void> resource) : device_(device), resource_(std::move(resource)) {
     const OnDevice on_device(device);
     for (Tail* tail : {&eager_, &captured_}) tail->done = make_event();
-    witness_.emplace([this] { return cudaEventQuery(eager_.done.get()) == cudaErrorNotReady; });
   }
 
   /// Calls launch(whether `stream` is capturing), which queues one call there, so that it runs after the previous one.
   /// Calls inside a capture are ordered among themselves; the user orders a replay against the rest.
-  /// Before a capture's first call comes on_new_graph(graph).
-  template <class Launch, class OnNewGraph>
-  void enqueue(cudaStream_t stream, Launch launch, OnNewGraph on_new_graph) {
+  template <class Launch>
+  void enqueue(cudaStream_t stream, Launch launch) {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     unsigned long long capture = 0;
     cudaGraph_t graph = nullptr;
@@ -36,7 +37,7 @@ class CallOrder {
     unsigned long long id = reinterpret_cast<std::uintptr_t>(stream);
     if (!capturing) check(cudaStreamGetId(stream, &id), "query the stream");
     if (capturing && capture != std::exchange(capture_, capture)) {
-      on_new_graph(graph);
+      Leases::all().grant(graph, resource_.lock());
       tail.recorded = false;
     }
 
@@ -54,13 +55,15 @@ class CallOrder {
     check(cudaStreamWaitEvent(stream, eager_.done.get()), "order two streams");
   }
 
-  /// Blocks until that kernel has ended, and any replays that have been launched.
-  void synchronize() const {
-    const OnDevice on_device(device_);
-    const BesideCapture beside_capture;
-    check(cudaEventSynchronize(eager_.done.get()), "wait for the group's GPU calls");
-    // Only this reaches a replay. It fails while another thread is capturing, which is no failure of a call.
-    if (captured_.recorded && cudaDeviceSynchronize() != cudaSuccess) cudaGetLastError();
+  /// Whether the call that is being queued is a capture's first.
+  [[nodiscard]] bool starts_graph() const { return !captured_.recorded; }
+
+  /// Blocks until that kernel has ended, or may be behind a held stream. No call may follow.
+  void drain() {
+    if (!eager_.done) return;
+    bool has_ended = false;
+    poll_gpu([&](Timeout /*waited*/) { return HeldStreams::any() || (has_ended = has_passed(eager_.done)); });
+    if (Event done = std::move(eager_.done); !has_ended) Leases::all().grant(std::move(done), resource_.lock());
   }
 
  private:
@@ -71,10 +74,10 @@ class CallOrder {
   };
 
   int device_;
+  std::weak_ptr<void> resource_;
   Tail eager_;
   Tail captured_;
   unsigned long long capture_ = 0;
-  std::optional<Lulls::Witness> witness_;
 };
 
 }  // namespace yali::detail::cuda

@@ -30,11 +30,11 @@ class Pairing {
     std::vector<Party> parties;
     for (int index = 0; index < std::ssize(gpus); ++index) {
       const int rank = index == me_ ? roster_.rank() : peer_;
-      parties.push_back({rank, roster_.member(rank).pid, gpus[index]});
+      parties.push_back({rank, gpus[index]});
     }
     GpuBudget budget = budget_of(gpus, roster_.config());
     // Two ranks on one GPU may be a sign that all are.
-    if (budget.shared) budget.tenants = std::max(budget.tenants, facts.ranks_on_machine);
+    if (budget.shared && facts.is_under_mps != 0) budget.tenants = std::max(budget.tenants, facts.ranks_on_machine);
     pair.resident_blocks = std::min(budget.blocks_per_call(), budget.most_waiting_blocks());
     try {
       const auto agree = [&](const std::string& topic, auto step) { return swap(topic, step()); };
@@ -54,10 +54,10 @@ class Pairing {
   std::vector<Value> swap(const std::string& topic, const Value& own) {
     if (peer_ == roster_.rank()) return {own};
     std::vector<Value> values(2, own);
-    const Envelope envelope = Envelope::internal("pair: " + topic, 0);
+    const Envelope envelope{join("a pair's set-up (", topic, ")")};
     const Transfer both[] = {{true, peer_, envelope, bytes_at(&values[me_]), sizeof(Value)},
                              {false, peer_, envelope, bytes_at(&values[1 - me_]), sizeof(Value)}};
-    if (const std::exception_ptr error = host_.start(both, timeout_).get()) std::rethrow_exception(error);
+    if (const std::exception_ptr error = host_.start(both, {timeout_}).get()) std::rethrow_exception(error);
     return values;
   }
 

@@ -7,6 +7,7 @@
 #include "yali/cuda/gpu_facts.hpp"
 #include "yali/cuda/launch.cuh"
 #include "yali/executor.hpp"
+#include "yali/memory/local_socket.hpp"
 #include "yali/memory/workspace.hpp"
 
 namespace yali::detail::cuda {
@@ -59,11 +60,10 @@ class Proof {
 /// One of the ranks that look for a path together.
 struct Party {
   int name;  // in messages
-  pid_t process;
   GpuFacts gpu;
 };
 
-/// Make and destroy it with its GPU current.
+/// Use it with its GPU current.
 class Path {
  public:
   /// All parties call it. agree(topic, step) is like Meeting's, and bytes_for(transport) the size of a workspace.
@@ -88,6 +88,8 @@ class Path {
   }
 
   [[nodiscard]] Transport transport() const { return transport_; }
+  /// Direct's vote needs them. Only a path that was forced can have peers' GPU memory without them.
+  [[nodiscard]] bool has_atomics() const { return has_atomics_; }
   [[nodiscard]] const std::string& why() const { return why_; }
   [[nodiscard]] const Workspaces& workspaces() const { return workspaces_; }
   [[nodiscard]] cudaStream_t stream() const { return tried_.back().stream(); }
@@ -118,7 +120,7 @@ class Path {
   template <class Agree>
   struct Attempt {
     struct Outcome {
-      Workspace::Handle handle;
+      std::uint64_t inbox;
       char obstacle[400];
     };
 
@@ -134,17 +136,25 @@ class Path {
     std::string run(int device, Transport wanted, std::size_t bytes) {
       const auto ranks = static_cast<std::uint32_t>(parties.size());
       Workspaces& all = path.workspaces_;
-      if (transport == Transport::kIpc && wanted == Transport::kAuto)
-        step("links", [&](Outcome& /*own*/) { check_links(device); });
-      step("workspace", [&](Outcome& own) {
-        Workspace& workspace = path.tried_.emplace_back(transport, bytes);
-        all.at[me] = workspace.open_own();
-        if (ranks > 1) own.handle = workspace.handle();
+      std::optional<DescriptorInbox> inbox;
+      step("links", [&](Outcome& own) {
+        const std::string objection = transport == Transport::kIpc ? objection_to_links(device) : "";
+        if (!objection.empty() && wanted == Transport::kAuto) throw SetupError(objection);
+        path.has_atomics_ = transport == Transport::kIpc && objection.empty();
+        own.inbox = inbox.emplace().address();
+      });
+      step("workspace", [&](Outcome& /*own*/) {
+        Workspace& workspace = path.tried_.emplace_back(transport, bytes, ranks > 1);
+        all.at[me] = workspace.own().get();
+        const Descriptor shared = workspace.take_descriptor();
+        for (int peer = 0; peer < std::ssize(parties); ++peer) {
+          if (peer != me) DescriptorInbox::send(outcomes[peer].inbox, me, shared);
+        }
       });
       step("mapping", [&](Outcome& /*own*/) {
-        for (std::uint32_t peer = 0; peer < ranks; ++peer) {
-          if (static_cast<int>(peer) != me)
-            all.at[peer] = path.tried_.back().open(outcomes[peer].handle, parties[peer].process, parties[peer].name);
+        std::map<int, Descriptor> arrived = inbox.value().take();
+        for (int peer = 0; peer < std::ssize(parties); ++peer) {
+          if (peer != me) all.at[peer] = path.tried_.back().open(arrived[peer], parties[peer].name);
         }
         list_twice(all.at, static_cast<int>(ranks));
         path.proofs_.emplace_back().write(all, ranks, me, path.stream());
@@ -157,15 +167,16 @@ class Path {
       return obstacle;
     }
 
-    void check_links(int device) const {
+    [[nodiscard]] std::string objection_to_links(int device) const {
       for (const Party& peer : parties) {
         const std::string objection =
             peer.gpu.uuid == parties[me].gpu.uuid ? "" : objection_to_peer(device, peer.gpu.uuid);
-        if (!objection.empty()) throw SetupError(join("with rank ", peer.name, ", ", objection));
+        if (!objection.empty()) return join("with rank ", peer.name, ", ", objection);
       }
+      return "";
     }
 
-    /// A full GPU is an error. Any other failure is an obstacle to this path alone.
+    /// A full GPU is an error, and so is a limit of the process. Any other failure is an obstacle to this path alone.
     template <class Body>
     void step(const char* topic, Body body) {
       if (!obstacle.empty()) return;
@@ -173,6 +184,8 @@ class Path {
         Outcome own{};
         try {
           body(own);
+        } catch (const LimitError&) {
+          throw;
         } catch (const Error& error) {
           if (transport == Transport::kIpc && dynamic_cast<const OutOfMemory*>(&error) != nullptr) throw;
           join("on rank ", parties[me].name, " ", reason(error)).copy(own.obstacle, sizeof(own.obstacle) - 1);
@@ -186,9 +199,10 @@ class Path {
   };
 
   Transport transport_ = Transport::kAuto;
+  bool has_atomics_ = false;
   std::string why_;
   Workspaces workspaces_{};
-  // Those that failed are kept too, since freeing them would wait for other groups' kernels.
+  // Those that failed are kept too, since their test may still be running.
   std::list<Workspace> tried_;
   std::list<Proof> proofs_;
 };

@@ -38,6 +38,15 @@ struct Memory {
     return value;
   }
 
+  static __device__ __forceinline__ Packet acquire(const Packet& packet) {
+    Packet value{};
+    asm volatile("ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(value.low), "=l"(value.high)
+                 : "l"(&packet)
+                 : "memory");
+    return value;
+  }
+
   /// One instruction whether or not it is wanted. If not, it gives zeros.
   static __device__ __forceinline__ Packet load_if(bool wanted, const Packet& packet) {
     Packet value{};
@@ -53,6 +62,13 @@ struct Memory {
                  :
                  : "l"(&packet), "l"(value.low), "l"(value.high)
                  : "memory");
+  }
+
+  /// Returns the word as it was. Only over links with native atomics.
+  static __device__ __forceinline__ std::uint64_t exchange(std::uint64_t& word, std::uint64_t value) {
+    std::uint64_t before = 0;
+    asm volatile("atom.relaxed.sys.global.exch.b64 %0, [%1], %2;" : "=l"(before) : "l"(&word), "l"(value) : "memory");
+    return before;
   }
 
   /// Returns the word as it was. Only for words that no other rank touches: over PCIe, an atomic
@@ -81,6 +97,8 @@ struct Memory {
   }
 
   static __device__ __forceinline__ void pause() { __nanosleep(500); }
+  /// Between two polls of host memory.
+  static __device__ __forceinline__ void doze() { __nanosleep(100'000); }
 };
 
 /// With an explicit rounding mode an instruction is never fused, and without .ftz it keeps subnormals.

@@ -27,6 +27,8 @@ __device__ __forceinline__ Sum widen(T value) {
     return __half2float(__ushort_as_half(value.bits));
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     return __uint_as_float(std::uint32_t{value.bits} << 16);
+  } else if constexpr (kIsFloat8<T>) {
+    return value.template widened<Math>();
   } else {
     return value;
   }
@@ -34,7 +36,12 @@ __device__ __forceinline__ Sum widen(T value) {
 
 template <class T, class Sum, int kCount>
 __device__ __forceinline__ std::uint64_t narrow(const Values<Sum, kCount>& sums) {
-  if constexpr (kIsNarrowFloat<T>) {
+  if constexpr (kIsFloat8<T>) {
+    std::uint64_t word = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) word |= std::uint64_t{T::nearest(sums.at[i]).bits} << 8 * i;
+    return word;
+  } else if constexpr (kIsNarrowFloat<T>) {
     const auto pair = [&](int i) -> std::uint64_t {
       if constexpr (std::is_same_v<T, Float16>) {
         return bits_as<std::uint32_t>(__floats2half2_rn(sums.at[i], sums.at[i + 1]));

@@ -1,6 +1,7 @@
 // Owners for the CUDA runtime's resources and thread settings.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
@@ -23,13 +24,23 @@ inline void check(cudaError_t result, std::string_view action) {
   throw Error(message);
 }
 
-/// The runtime can reach the driver without the program linking to it.
+/// The runtime can reach the driver without the program linking to it. `version` picks the function's parameters.
 template <class Function>
-Function* driver_function(const char* name) {
+Function* driver_function(const char* name, unsigned version = 12000) {
   void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), "reach the driver");
+  check(cudaGetDriverEntryPointByVersion(name, &function, version, cudaEnableDefault), "reach the driver");
   return reinterpret_cast<Function*>(function);
 }
+
+/// For the functions that are the same in the toolkit's header as in CUDA 12.0.
+#define YALI_DRIVER(name)                                                                       \
+  [] {                                                                                          \
+    static auto* const function = ::yali::detail::cuda::driver_function<decltype(name)>(#name); \
+    return function;                                                                            \
+  }()
+
+/// The driver's errors have the runtime's numbers.
+inline void check(CUresult result, std::string_view action) { check(static_cast<cudaError_t>(result), action); }
 
 inline bool is_capturing(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
@@ -49,9 +60,14 @@ inline cudaGraphNode_t last_node_of(cudaStream_t stream) {
 }
 
 inline bool thread_has_context() {
-  static auto* const get_current = driver_function<int(void**)>("cuCtxGetCurrent");
-  void* context = nullptr;
-  return get_current(&context) == 0 && context != nullptr;
+  CUcontext context = nullptr;
+  return YALI_DRIVER(cuCtxGetCurrent)(&context) == CUDA_SUCCESS && context != nullptr;
+}
+
+inline int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device), "find the current GPU");
+  return device;
 }
 
 /// Makes a GPU the thread's current one for a scope. A thread that had used no GPU stays on it:
@@ -75,7 +91,8 @@ class OnDevice {
   int restore_ = -1;
 };
 
-/// Allows this thread to allocate and synchronise while a graph is being captured.
+/// Allows this thread to allocate and synchronise while a graph is being captured. Like most of the runtime, it gives
+/// a thread without a context one on GPU 0, so OnDevice comes first.
 class BesideCapture {
  public:
   BesideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
@@ -87,11 +104,23 @@ class BesideCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
+/// Runs release() on any thread, for a resource of that GPU.
+template <class Release>
+void release_on(int device, Release release) noexcept {
+  try {
+    const OnDevice on_device(device);
+    const BesideCapture beside_capture;
+    release();
+  } catch (const Error&) {  // the runtime is unloading at exit or the context is gone, and nothing is left to do
+  }
+}
+
 template <auto kRelease>
 struct ReleaseWith {
+  int device = 0;
+
   void operator()(auto* resource) const {
-    // It fails when the runtime is already unloading at exit, and nothing is left to do then.
-    if (kRelease(resource) != cudaSuccess) cudaGetLastError();
+    release_on(device, [&] { check(kRelease(resource), "release a resource"); });
   }
 };
 
@@ -101,7 +130,15 @@ using PrivateStream = std::unique_ptr<CUstream_st, ReleaseWith<cudaStreamDestroy
 inline Event make_event() {
   cudaEvent_t event = nullptr;
   check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
-  return Event(event);
+  return Event(event, {current_device()});
+}
+
+inline bool has_passed(const Event& event) {
+  const OnDevice on_device(event.get_deleter().device);
+  const BesideCapture beside_capture;
+  const cudaError_t result = cudaEventQuery(event.get());
+  if (result != cudaErrorNotReady) check(result, "query an event");
+  return result == cudaSuccess;
 }
 
 /// What is queued on `waiting` from now on follows what has been queued on `awaited`.
@@ -114,7 +151,7 @@ inline void make_wait(cudaStream_t waiting, cudaStream_t awaited) {
 inline PrivateStream make_stream() {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
-  return PrivateStream(stream);
+  return PrivateStream(stream, {current_device()});
 }
 
 }  // namespace yali::detail::cuda

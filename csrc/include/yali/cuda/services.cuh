@@ -16,18 +16,12 @@ class RecordedEvent final : public GpuEvent {
     check(cudaEventRecord(event_.get(), stream), "record an event");
   }
 
-  bool has_passed() override {
-    const cudaError_t result = cudaEventQuery(event_.get());
-    if (result != cudaErrorNotReady) check(result, "query an event");
-    return result == cudaSuccess;
-  }
+  bool has_passed() override { return cuda::has_passed(event_); }
 
   void order(CudaStream stream) override {
     const OnDevice on_device(device_);
     check(cudaStreamWaitEvent(stream, event_.get()), "order two streams");
   }
-
-  void synchronize() override { check(cudaEventSynchronize(event_.get()), "wait for a GPU call"); }
 
  private:
   int device_;
@@ -49,8 +43,8 @@ class Services final : public GpuRuntime {
     return std::make_unique<DeviceMessenger>(host, roster, device, ranks_on_machine);
   }
 
-  std::unique_ptr<GpuDepot> make_depot(int device, int islands, std::size_t scratch_bytes) override {
-    return std::make_unique<Depot>(device, islands, scratch_bytes);
+  std::unique_ptr<GpuDepot> make_depot(Roster& roster, int device, int islands, std::size_t scratch_bytes) override {
+    return std::make_unique<Depot>(roster, device, islands, scratch_bytes);
   }
 
   std::size_t identify(int device) override {
@@ -60,17 +54,20 @@ class Services final : public GpuRuntime {
 
   std::optional<int> device_of(const void* pointer) override {
     if (pointer == nullptr || count_devices() == 0) return std::nullopt;
-    cudaPointerAttributes attributes{};
-    check(cudaPointerGetAttributes(&attributes, pointer), "tell where a buffer lies");
-    const bool on_gpu = attributes.type == cudaMemoryTypeDevice || attributes.type == cudaMemoryTypeManaged;
-    return on_gpu ? std::optional(attributes.device) : std::nullopt;
+    // The runtime's query would give a thread without a context one on GPU 0.
+    unsigned type = 0;
+    unsigned is_managed = 0;
+    int device = 0;
+    CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                                   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+    void* values[] = {&type, &is_managed, &device};
+    check(YALI_DRIVER(cuPointerGetAttributes)(std::size(names), names, values, reinterpret_cast<CUdeviceptr>(pointer)),
+          "tell where a buffer lies");
+    return type == CU_MEMORYTYPE_DEVICE || is_managed != 0 ? std::optional(device) : std::nullopt;
   }
 
-  int current_device() override {
-    int device = 0;
-    check(cudaGetDevice(&device), "find a GPU");
-    return device;
-  }
+  int current_device() override { return cuda::current_device(); }
+  void enrol(int device) override { count_tenants(name_gpu(uuid_of(device))); }
 
   void select_default_device(int rank) override {
     if (count_devices() > 1 && !thread_has_context()) check(cudaSetDevice(rank % count_devices()), "select a GPU");

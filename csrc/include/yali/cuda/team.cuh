@@ -30,7 +30,7 @@ class Team final : public LocalTeam {
     }
     for (const int device : devices) {
       const OnDevice on_device(device);
-      mailboxes_.push_back(allocate_mapped<Mailbox>());
+      mailboxes_.emplace_back(allocate_mapped<Mailbox>())->alarms.release_stream();  // the streams are its own
     }
     const Config config = Config::from_environment();
     const GpuBudget budget = budget_of(facts, config);
@@ -50,7 +50,7 @@ class Team final : public LocalTeam {
 
   void run(const Call& call, std::span<const Buffers> buffers, Timeout timeout) override {
     check();
-    const auto launching = Lulls::get().launching();  // until the call has ended
+
     launch_.task = make_task(call, setting_, timeout);
     for (const auto& [device, share] : shares_) {
       const OnDevice on_device(device);
@@ -60,8 +60,8 @@ class Team final : public LocalTeam {
         Call own = call;
         own.buffers = buffers[rank];
         // Peer access covers memory from cudaMalloc, and not a pool's.
-        if (exposure_of(own, launch_.task.plan, rank).suits_direct && describe_segment(own.buffers.send).id != 0 &&
-            describe_segment(own.buffers.recv).id != 0) {
+        if (has_atomics_ && exposure_of(own, launch_.task.plan, rank).suits_direct &&
+            describe_segment(own.buffers.send).id != 0 && describe_segment(own.buffers.recv).id != 0) {
           std::ranges::fill(launch_.seats[seat].offers, Offer::as_it_is());
         }
       }
@@ -93,13 +93,15 @@ class Team final : public LocalTeam {
     Event ready;
   };
 
-  void enable_peer_access(bool is_trusted) const {
+  void enable_peer_access(bool is_trusted) {
     for (const auto& [device, share] : shares_) {
       const OnDevice on_device(device);
       for (const auto& [other, unused] : shares_) {
         if (other == device) continue;
-        const std::string objection = is_trusted ? "" : objection_to_peer(device, uuid_of(other));
-        if (!objection.empty()) throw SetupError(join("as to GPUs ", device, " and ", other, ", ", objection));
+        const std::string objection = objection_to_peer(device, uuid_of(other));
+        has_atomics_ = has_atomics_ && objection.empty();
+        if (!objection.empty() && !is_trusted)
+          throw SetupError(join("as to GPUs ", device, " and ", other, ", ", objection));
         const cudaError_t result = cudaDeviceEnablePeerAccess(other, 0);
         cudaGetLastError();
         if (result != cudaSuccess && result != cudaErrorPeerAccessAlreadyEnabled)
@@ -120,7 +122,9 @@ class Team final : public LocalTeam {
     std::vector<int> ranks;
     Workspaces& all = launch_.workspaces;
     each_rank([&](int rank, cudaStream_t /*stream*/) {
-      all.at[ranks.emplace_back(rank)] = workspaces_.emplace_back(transport, setting.layout.bytes()).open_own();
+      const DeviceMemory& own = workspaces_.emplace_back(transport, setting.layout.bytes(), /*is_shared=*/false).own();
+      for (const auto& [device, share] : shares_) allow_access(own, device);
+      all.at[ranks.emplace_back(rank)] = own.get();
     });
     list_twice(all.at, static_cast<int>(ranks.size()));
     Proof& proof = proofs_.emplace_back();
@@ -129,6 +133,7 @@ class Team final : public LocalTeam {
   }
 
   std::map<int, Share> shares_;
+  bool has_atomics_ = true;
   Setting setting_{};
   Launch launch_{};
   std::vector<MappedHost<Mailbox>> mailboxes_;

@@ -8,7 +8,7 @@
 
 namespace yali::detail::cuda {
 
-/// Make and destroy it with its GPU current.
+/// Make it with its GPU current.
 class ZeroCopy {
  public:
   /// Collectives and messages are set up apart from each other, so each have their own.

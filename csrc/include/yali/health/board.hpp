@@ -69,6 +69,22 @@ class Board {
   /// A bit for each rank that will never do more than it has done.
   [[nodiscard]] std::uint64_t gone() const { return gone_; }
 
+  /// The same, less the ranks that have left with kernels or graphs that may still run. Only their exit ends those.
+  [[nodiscard]] std::uint64_t gone_from_gpu() const {
+    std::uint64_t ranks = gone();
+    for (int rank = 0; rank < ranks_; ++rank) {
+      if (page_.ranks[rank].may_launch) ranks &= ~rank_bit(rank);
+    }
+    return ranks;
+  }
+
+  /// A rank that sets itself up for GPU messages with a peer says so, since the peer may be waiting for another.
+  void ask_to_pair(int peer) { page_.ranks[peer].asking_to_pair |= rank_bit(rank_); }
+  [[nodiscard]] std::uint64_t asking_to_pair() const { return page_.ranks[rank_].asking_to_pair; }
+
+  /// Before leave().
+  void note_lasting_kernels() { mine().may_launch = true; }
+
   /// This rank's number in the group.
   [[nodiscard]] int name() const { return names_[rank_]; }
 
@@ -138,8 +154,35 @@ class Board {
 
   enum class Numbers { kOfIsland, kOfGroup };
 
-  /// Returns the error to raise in place of `error`, and posts it if it is the island's first. One that merely
-  /// follows from another rank's failure gives way to that.
+  /// The error in its final wording. One that merely follows from another rank's failure gives way to that.
+  [[nodiscard]] Settled explain(const std::exception_ptr& error, Numbers numbers = Numbers::kOfIsland) const {
+    const auto own = [&](Settled::Kind kind, const std::string& message, const std::string& more = "") {
+      return Settled{kind, (numbers == Numbers::kOfIsland ? renumber(message) : message) + more + legend_};
+    };
+    try {
+      std::rethrow_exception(error);
+    } catch (const Settled& settled) {
+      return settled;
+    } catch (const RanksGone& lost) {
+      return first_failure().value_or(own(Kind::kPeer, lost.context, describe_first_to_go(lost.ranks)));
+    } catch (const AbortError& abort) {
+      return first_failure().value_or(own(Kind::kAbort, reason(abort)));
+    } catch (const TimeoutError& timeout) {
+      return own(Kind::kTimeout, reason(timeout), describe_last_calls());
+    } catch (const MismatchError& mismatch) {
+      return own(Kind::kMismatch, reason(mismatch));
+    } catch (const SetupError& setup) {
+      return own(Kind::kSetup, reason(setup));
+    } catch (const PeerError& peer) {
+      return own(Kind::kPeer, reason(peer));
+    } catch (const std::exception& other) {
+      const std::string message = reason(other);
+      return own(Kind::kAbort, "",
+                 join("rank ", name(), " aborted the group after an error: ", message.substr(0, message.find('\n'))));
+    }
+  }
+
+  /// Returns the error to raise in place of `error`, and posts it if it is the island's first.
   std::exception_ptr settle(const std::exception_ptr& error, Numbers numbers = Numbers::kOfIsland) {
     const Settled settled = explain(error, numbers);
     if (Kind none = Kind::kNone; page_.kind.compare_exchange_strong(none, settled.kind))
@@ -198,6 +241,8 @@ class Board {
   struct Entry {
     pthread_mutex_t held;
     std::atomic<State> state;
+    std::atomic<bool> may_launch;
+    std::atomic<std::uint64_t> asking_to_pair;
     std::atomic<std::int64_t> heartbeat;
     Text<320> error;
     LastCall last[2];  // on the host and on the GPU
@@ -212,33 +257,6 @@ class Board {
 
   static std::int64_t now() { return Timeout(std::chrono::steady_clock::now().time_since_epoch()).count(); }
   Entry& mine() { return page_.ranks[rank_]; }
-
-  [[nodiscard]] Settled explain(const std::exception_ptr& error, Numbers numbers) const {
-    const auto own = [&](Kind kind, const std::string& message, const std::string& more = "") {
-      return Settled{kind, (numbers == Numbers::kOfIsland ? renumber(message) : message) + more + legend_};
-    };
-    try {
-      std::rethrow_exception(error);
-    } catch (const Settled& settled) {
-      return settled;
-    } catch (const RanksGone& lost) {
-      return first_failure().value_or(own(Kind::kPeer, lost.context, describe_first_to_go(lost.ranks)));
-    } catch (const AbortError& abort) {
-      return first_failure().value_or(own(Kind::kAbort, reason(abort)));
-    } catch (const TimeoutError& timeout) {
-      return own(Kind::kTimeout, reason(timeout), describe_last_calls());
-    } catch (const MismatchError& mismatch) {
-      return own(Kind::kMismatch, reason(mismatch));
-    } catch (const SetupError& setup) {
-      return own(Kind::kSetup, reason(setup));
-    } catch (const PeerError& peer) {
-      return own(Kind::kPeer, reason(peer));
-    } catch (const std::exception& other) {
-      const std::string message = reason(other);
-      return own(Kind::kAbort, "",
-                 join("rank ", name(), " aborted the group after an error: ", message.substr(0, message.find('\n'))));
-    }
-  }
 
   [[nodiscard]] std::string describe_last_calls() const {
     constexpr Timeout kSilence = std::chrono::milliseconds(500);

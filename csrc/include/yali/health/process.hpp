@@ -12,6 +12,10 @@
 #include <cstdlib>
 #include <mutex>
 #include <string>
+#include <system_error>
+#include <thread>
+
+#include "yali/error.hpp"
 
 namespace yali::detail {
 
@@ -38,6 +42,16 @@ inline bool mark_new(std::atomic<std::uint32_t>& given, Advice advice) {
 /// In one write, so that the lines of several ranks do not mix.
 inline void log_line(const std::string& text) { std::fputs(("yali: " + text + "\n").c_str(), stderr); }
 
+template <class Body>
+std::thread start_thread(Body body) {
+  try {
+    return std::thread(std::move(body));
+  } catch (const std::system_error& error) {
+    throw Error(join("cannot start a thread (", error.what(),
+                     "). Check the limits on threads and memory: `ulimit -u`, `ulimit -v` and a container's pids.max"));
+  }
+}
+
 class Process {
  public:
   /// Never destroyed, because watchdogs can outlive static objects.
@@ -61,6 +75,10 @@ class Process {
 
   /// While it is above zero, a program that ends well exits with status 1.
   std::atomic<int> unraised_errors = 0;
+
+  /// How many groups' errors the program has been given, and how many of those groups it has yet to let go.
+  std::atomic<int> raised_errors = 0;
+  std::atomic<int> errors_being_handled = 0;
 
   void note_error(const std::string& message) {
     const std::lock_guard lock(mutex_);

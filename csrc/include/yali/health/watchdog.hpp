@@ -16,7 +16,7 @@ class Watchdog {
   explicit Watchdog(Board& board) : board_(board) {
     std::promise<void> entered;
     const std::future<void> future = entered.get_future();
-    thread_ = std::thread([this, entered = std::move(entered)]() mutable {
+    thread_ = start_thread([this, entered = std::move(entered)]() mutable {
       board_.enter();
       entered.set_value();
       watch();

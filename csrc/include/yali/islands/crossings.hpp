@@ -6,7 +6,7 @@
 #include <list>
 
 #include "yali/island.hpp"
-#include "yali/islands/network.hpp"
+#include "yali/islands/network_messages.hpp"
 
 namespace yali::detail {
 
@@ -14,6 +14,12 @@ namespace yali::detail {
 inline constexpr Timeout kGraceAcross = std::chrono::seconds(1);
 /// A wait that has lasted this long asks whether the group has failed elsewhere.
 inline constexpr Timeout kLongWait = std::chrono::milliseconds(100);
+/// ...and this often, whether its peer's connection has closed.
+inline constexpr Timeout kBetweenProbes = std::chrono::milliseconds(500);
+
+/// The purpose of a CPU collective's transfers. They match by order and their lengths are agreed, so they need no
+/// header.
+inline constexpr const char* kHostCollective = "a collective";
 
 inline TimeoutError timed_out_across(const Fingerprint& call, int rank, const std::string& awaited, Timeout timeout) {
   return TimeoutError(
@@ -30,7 +36,11 @@ class Crossings {
   using Clock = std::chrono::steady_clock;
 
   /// `network` is null if the group is one island.
-  Crossings(Island& home, int rank, Network* network) : home_(home), rank_(rank), network_(network) {}
+  Crossings(Island& home, int rank, Network* network)
+      : home_(home),
+        rank_(rank),
+        network_(network),
+        messages_(network != nullptr ? std::make_unique<NetworkMessages>(*network, rank) : nullptr) {}
 
   /// Runs a call's `body` unless the group has failed, and fails the group if it throws anything but a refusal.
   template <class Body>
@@ -65,25 +75,30 @@ class Crossings {
   }
 
   /// Like Messenger's.
-  void post(std::span<const Transfer> transfers, Timeout timeout, Messenger::Done done) {
-    if (network_ == nullptr) return home_.messenger().post(transfers, timeout, std::move(done));
-    const auto crossing = start(transfers, timeout, nullptr);
+  void post(std::span<const Transfer> transfers, Deadline deadline, Messenger::Done done) {
+    if (network_ == nullptr) return home_.messenger().post(transfers, std::move(deadline), std::move(done));
+    const auto crossing = start(transfers, deadline, nullptr);
     if (!network_->takes_threads()) return done(finish(crossing));
-    const std::lock_guard lock(mutex_);
-    std::thread([this, crossing, done = std::move(done)]() mutable {
-      std::exchange(done, nullptr)(finish(crossing));
-      const std::lock_guard leaving(mutex_);
-      --waiters_;
-      changed_.notify_all();
-    }).detach();
-    ++waiters_;
+    try {
+      const std::lock_guard lock(mutex_);
+      start_thread([this, crossing, done]() mutable {
+        std::exchange(done, nullptr)(finish(crossing));
+        const std::lock_guard leaving(mutex_);
+        --waiters_;
+        changed_.notify_all();
+      }).detach();
+      ++waiters_;
+    } catch (const Error&) {
+      spread(std::current_exception());  // which abandons the passages
+      done(finish(crossing));
+    }
   }
 
   /// Blocks until the transfers have ended. `call` is the collective that they belong to, if any.
   void exchange(std::span<const Transfer> transfers, Timeout timeout, const Fingerprint* call = nullptr) {
     if (network_ == nullptr) {
-      Local(home_.messenger(), transfers, timeout).await();
-    } else if (const std::exception_ptr error = finish(start(transfers, timeout, call))) {
+      Local(home_.messenger(), transfers, {timeout}).await();
+    } else if (const std::exception_ptr error = finish(start(transfers, {timeout}, call))) {
       std::rethrow_exception(error);
     }
   }
@@ -111,12 +126,13 @@ class Crossings {
     std::exception_ptr failure;
     std::unique_lock lock(mutex_);
     bool is_waiting = is_gpu_waiting || (calls_ != 0 && now - call_start_ >= kLongWait);
-    for (const Crossing& crossing : crossings_) {
-      is_waiting = is_waiting || now - crossing.start >= kLongWait;
-      if (!failure) failure = judge(crossing, now - crossing.start);
+    for (Crossing& crossing : crossings_) {
+      const std::optional<Timeout> waited = crossing.deadline.waited(now);
+      is_waiting = is_waiting || waited >= kLongWait;
+      if (waited && !failure) failure = judge(crossing, *waited);
     }
     lock.unlock();
-    if (!is_waiting) return;
+    if (!is_waiting && !failure) return;
     const std::optional<std::string> news = network_ == nullptr ? std::nullopt : network_->listen();
     if (news) failure = Settled::decode(*news).exception();
     if (failure) spread(failure);
@@ -149,19 +165,20 @@ class Crossings {
  private:
   struct Crossing {
     std::vector<Transfer> transfers;
-    Timeout timeout;
+    Deadline deadline;
     const Fingerprint* call;
-    Clock::time_point start = Clock::now();
     std::vector<std::unique_ptr<Passage>> passages = {};
     std::size_t awaited = 0;
+    Clock::time_point probed = {};
+    std::optional<std::size_t> had_lost = std::nullopt;  // the transfer whose peer was gone at that probe
   };
   using Entry = std::list<Crossing>::iterator;
 
   /// Transfers within the island. They end when it fails or closes.
   class Local final : public Passage {
    public:
-    Local(Messenger& messenger, std::span<const Transfer> transfers, Timeout timeout)
-        : outcome_(messenger.start(transfers, timeout)) {}
+    Local(Messenger& messenger, std::span<const Transfer> transfers, const Deadline& deadline)
+        : outcome_(messenger.start(transfers, deadline)) {}
     ~Local() override {
       if (outcome_.valid()) outcome_.wait();
     }
@@ -205,23 +222,26 @@ class Crossings {
     return AbortError(join("rank ", rank_, " aborted or destroyed the group"));
   }
 
-  std::unique_ptr<Passage> start(Transfer transfer, Timeout timeout) {
+  std::unique_ptr<Passage> start(Transfer transfer, const Deadline& deadline) {
     try {
       if (is_closed_ || home_.error()) throw destroyed();
-      if (transfer.peer != rank_) return network_->start(transfer);
+      if (transfer.envelope.purpose == kHostCollective)
+        return network_->start({transfer.sends, transfer.peer, {{}, kCollectiveTag}, transfer.data, transfer.bytes});
+      if (transfer.peer != rank_) return messages_->start(transfer);
       transfer.peer = home_.rank();
       transfer.source = nullptr;
-      return std::make_unique<Local>(home_.messenger(), std::span(&transfer, 1), timeout);
+      return std::make_unique<Local>(home_.messenger(), std::span(&transfer, 1), deadline);
     } catch (const std::exception&) {
       return std::make_unique<Refused>();
     }
   }
 
-  Entry start(std::span<const Transfer> transfers, Timeout timeout, const Fingerprint* call) {
-    Crossing crossing{{transfers.begin(), transfers.end()}, timeout, call};
-    for (const Transfer& transfer : transfers) crossing.passages.push_back(start(transfer, timeout));
+  Entry start(std::span<const Transfer> transfers, const Deadline& deadline, const Fingerprint* call) {
+    Crossing crossing{{transfers.begin(), transfers.end()}, deadline, call};
+    std::ranges::stable_sort(crossing.transfers, {}, &Transfer::sends);
+    for (const Transfer& transfer : crossing.transfers) crossing.passages.push_back(start(transfer, deadline));
     const std::lock_guard lock(mutex_);
-    if (is_closed_) std::ranges::for_each(crossing.passages, &Passage::abandon);
+    if (is_called_off_) std::ranges::for_each(crossing.passages, &Passage::abandon);
     return crossings_.insert(crossings_.end(), std::move(crossing));
   }
 
@@ -256,38 +276,68 @@ class Crossings {
       while (!home_.error() && !is_closed_ && Clock::now() < until)
         std::this_thread::sleep_for(std::chrono::milliseconds(5));
       if (is_closed_) return std::make_exception_ptr(destroyed());
-      const std::string context =
-          crossing.call != nullptr
-              ? join(describe(*crossing.call), " failed on rank ", rank_)
-              : join("rank ", rank_, " cannot ", transfer.sends ? "send " : "receive ", describe(transfer));
-      return spread(std::make_exception_ptr(PeerError(join(context, ": ", describe_lost(transfer.peer)))));
+      const std::exception_ptr error = lost(crossing, blame(transfer.peer));
+      if (home_.error() || crossing.deadline.waited(Clock::now())) return spread(error);
+      return home_.roster().board().explain(error, Board::Numbers::kOfGroup).exception();
     }
   }
 
-  [[nodiscard]] std::exception_ptr judge(const Crossing& crossing, Timeout waited) const {
+  /// A receive reads the headers of all ranks, so the connection that has broken need not be its own peer's.
+  int blame(int peer) {
+    if (peer != kAnyPeer && network_->has_lost(peer)) return peer;
+    for (int other = 0; other < network_->size(); ++other) {
+      if (other != rank_ && network_->has_lost(other)) return other;
+    }
+    return peer;
+  }
+
+  [[nodiscard]] std::exception_ptr lost(const Crossing& crossing, int peer) const {
+    const std::string context = crossing.call != nullptr
+                                    ? join(describe(*crossing.call), " failed on rank ", rank_, ": ")
+                                    : cannot_make(rank_, crossing.transfers[crossing.awaited]);
+    return std::make_exception_ptr(PeerError(context + describe_lost(peer)));
+  }
+
+  [[nodiscard]] std::exception_ptr judge(Crossing& crossing, Timeout waited) {
     if (crossing.awaited >= crossing.passages.size()) return nullptr;
     if (waited >= Timeout(kShortPatienceNs) && home_.roster().is_impatient())
       return std::make_exception_ptr(AbortError(join("rank ", rank_, " aborted the group")));
     const Transfer& transfer = crossing.transfers[crossing.awaited];
-    if (waited < crossing.timeout + (crossing.call != nullptr ? kGraceAcross : Timeout())) return nullptr;
+    if (waited >= kLongWait && is_hopeless(crossing)) return lost(crossing, transfer.peer);
+    const Timeout timeout = crossing.deadline.timeout;
+    if (waited < timeout + (crossing.call != nullptr ? kGraceAcross : Timeout())) return nullptr;
     return std::make_exception_ptr(
         crossing.call != nullptr
-            ? timed_out_across(*crossing.call, rank_, name_peer(transfer) + " or its island", crossing.timeout)
-            : timed_out(rank_, transfer, crossing.timeout));
+            ? timed_out_across(*crossing.call, rank_, name_peer(transfer) + " or its island", timeout)
+            : timed_out(rank_, transfer, timeout));
+  }
+
+  /// A receive that awaits a header does not notice that its peer's connection has closed. The peer may have sent it
+  /// and gone, so only one that was gone at the probe before too is to blame.
+  bool is_hopeless(Crossing& crossing) {
+    const Transfer& transfer = crossing.transfers[crossing.awaited];
+    const bool awaits_header = !transfer.sends && transfer.peer != kAnyPeer && transfer.peer != rank_ &&
+                               transfer.envelope.purpose != kHostCollective;
+    if (!awaits_header || Clock::now() - crossing.probed < kBetweenProbes) return false;
+    crossing.probed = Clock::now();
+    return network_->has_lost(transfer.peer) && std::exchange(crossing.had_lost, crossing.awaited) == crossing.awaited;
   }
 
   void abandon_all() {
     const std::lock_guard lock(mutex_);
+    is_called_off_ = true;
     for (const Crossing& crossing : crossings_) std::ranges::for_each(crossing.passages, &Passage::abandon);
   }
 
   Island& home_;
   int rank_;
   Network* network_;
+  std::unique_ptr<NetworkMessages> messages_;
   std::atomic<bool> is_closed_ = false;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::list<Crossing> crossings_;
+  bool is_called_off_ = false;
   int waiters_ = 0;
   int calls_ = 0;
   Clock::time_point call_start_;

@@ -79,7 +79,8 @@ class GpuDepot {
   /// steps(whether the stream is capturing) make a call, which runs after the previous one.
   virtual void make_call(CudaStream stream, const std::function<void(bool)>& steps) = 0;
   virtual void follow(CudaStream stream) = 0;
-  virtual void synchronize() = 0;
+  /// See Executor::drain.
+  virtual bool drain() = 0;
 
   virtual void open(Timeout timeout) = 0;
   /// `island` is the mailbox of the island's collectives, if it has any.
@@ -92,7 +93,7 @@ class GpuDepot {
   virtual void combine(const Combination& combination) = 0;
   /// Either side may be in host memory, and it then blocks until the stream has got there.
   virtual void copy(std::byte* to, const std::byte* from, std::size_t bytes) = 0;
-  /// Fills the outputs with NaNs if the call has failed.
+  /// If the call has failed, it fills the outputs with NaNs and holds the stream.
   virtual void seal(std::span<const std::span<std::byte>> outputs, const Mailbox* island) = 0;
 };
 

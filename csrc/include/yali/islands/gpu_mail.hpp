@@ -70,7 +70,8 @@ class GpuMail {
       (bridges_.at(transfer.peer) == nullptr ? staged : bridged).push_back(transfer);
     }
     GpuWatch::Line*& line = lines_[{transfers[0].peer, transfers[0].sends}];
-    if (line == nullptr) line = &around_.watch.add(gpu_runtime->make_depot(gpu.device, 1, 0), {});
+    if (line == nullptr)
+      line = &around_.watch.add(gpu_runtime->make_depot(around_.home.roster(), gpu.device, 1, 0), {});
     GpuDepot& depot = *line->depot;
     depot.make_call(gpu.stream, [&](bool is_captured) {
       if (is_captured && !staged.empty()) refuse_staged_capture();
@@ -97,7 +98,7 @@ class GpuMail {
       if (!bridges_.contains(transfer.peer)) pairs[transfer.peer].fill(BridgeFacts::mine(around_.network, device));
     }
     if (pairs.empty()) return;
-    const Envelope envelope = Envelope::internal("GPU bridge", 0);
+    const Envelope envelope{"a pair's set-up (NCCL)"};
     std::vector<Transfer> introductions;
     for (auto& [peer, facts] : pairs) {
       for (const int theirs : {0, 1})

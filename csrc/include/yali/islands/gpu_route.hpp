@@ -68,6 +68,7 @@ class GpuRoute final : Means {
         Hierarchy hierarchy(*this, islands_, around_.rank, call);
         hierarchy.run();
         // A stream goes on after its island has failed, and sends what it has. So the islands vouch for their data.
+        if (mailbox_ != nullptr) around_.island.relay_abort(depot_->logbook().alarms, gpu.stream);
         hierarchy.greet();
         depot_->seal(outputs_to_mark(call), mailbox_);
       });
@@ -113,13 +114,14 @@ class GpuRoute final : Means {
       if (islands_.mates_of(rank).size() > 1) {
         around_.island.prepare({Gpu{device, nullptr}, std::chrono::ceil<std::chrono::milliseconds>(timeout)});
         mailbox_ = &around_.island.gpu_mailbox();
+        mailbox_->alarms.release_stream();  // a failed step must go on to tell the other islands, and the seal holds
       }
     } catch (const NoPath& none) {
       around_.island.roster().board().renumber(reason(none)).copy(own.obstacle, sizeof(own.obstacle) - 1);
     }
     std::unique_ptr<GpuDepot> depot;
     const std::vector<Facts> all = around_.everyone.agree("GPU islands", timeout, [&] {
-      depot = gpu_runtime->make_depot(device, islands_.ranks(), kScratchBytes);
+      depot = gpu_runtime->make_depot(around_.home.roster(), device, islands_.ranks(), kScratchBytes);
       own.bridge = BridgeFacts::mine(around_.network, device);
       return own;
     });
@@ -200,7 +202,7 @@ class GpuRoute final : Means {
   Islands islands_;
   std::string why_;
   std::mutex calls_;
-  const Mailbox* mailbox_ = nullptr;  // of the island's collectives, if it has any
+  Mailbox* mailbox_ = nullptr;  // of the island's collectives, if it has any
   GpuWatch::Line* line_ = nullptr;
   GpuDepot* depot_ = nullptr;
   GpuBridge* bridge_ = nullptr;

@@ -41,7 +41,9 @@ inline void cross_through_host(std::span<const Transfer> on_gpu, GpuDepot& depot
     std::byte* copy = copies->emplace_back(std::make_unique_for_overwrite<std::byte[]>(transfer.bytes)).get();
     if (transfer.sends) depot.copy(copy, transfer.data, transfer.bytes);
     transfer.data = copy;
-    transfer.envelope = Envelope::internal(call != nullptr ? "GPU collective" : "GPU message", transfer.envelope.tag);
+    // The host goes on while only the GPU knows of a mismatch, so transfers of different lengths must not match.
+    transfer.envelope.purpose =
+        join(call != nullptr ? "a GPU collective's " : "a GPU message's ", transfer.bytes, " bytes");
   }
   try {
     crossings.exchange(on_host, timeout, call);

@@ -93,7 +93,7 @@ class GpuWatch {
   /// Waits for the calls. None may be made meanwhile.
   void close() {
     try {
-      for (Line& line : lines_) line.depot->synchronize();
+      for (Line& line : lines_) line.depot->drain();
     } catch (const Error&) {  // the context is gone, and its kernels with it
     }
     look();
@@ -115,7 +115,7 @@ class GpuWatch {
     const Logbook& logbook = line.depot->logbook();
     const auto& [bytes, tag, sender] = logbook.expected;
     if (!line.message) return wrong_counts(logbook.own.fingerprint, rank_, sender, logbook.found.bytes, rank_, bytes);
-    return wrong_length(rank_, {false, sender, {Envelope::kMessage, tag}, nullptr, bytes}, sender,
+    return wrong_length(rank_, {false, sender, {{}, tag}, nullptr, bytes}, sender,
                         join(logbook.found.bytes, " bytes with tag ", logbook.found.tag));
   }
 
@@ -160,7 +160,7 @@ class GpuWatch {
 
   /// A peer may do its part and go, so only one that was gone at the probe before too is to blame.
   void probe(Line& line, Crossings::Clock::time_point now) {
-    if (now - line.probed < std::chrono::milliseconds(500)) return;
+    if (now - line.probed < kBetweenProbes) return;
     line.probed = now;
     std::vector<int> lost;
     std::ranges::copy_if(line.peers, std::back_inserter(lost), [&](int peer) { return crossings_.has_lost(peer); });

@@ -47,7 +47,7 @@ class Hierarchy {
     greet();
     // An island's sum could overflow these types where the average does not.
     const Fingerprint& facts = call_.fingerprint;
-    const bool is_narrow = !is_floating(facts.type) || facts.type == DataType::kFloat16;
+    const bool is_narrow = !is_floating(facts.type) || facts.type <= DataType::kFloat16;
     if (facts.op != Op::kAvg || !is_narrow) return move_data();
     const Islands apart = Islands::of_one_rank_each(islands_.ranks());
     Hierarchy(means_, apart, rank_, call_).move_data();

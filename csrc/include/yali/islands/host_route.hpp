@@ -42,8 +42,7 @@ class HostRoute final : Means {
   void within_island(const Call& call) override { home_.run(call, where_); }
 
   void cross(std::span<Transfer> transfers) override {
-    static const Envelope envelope = Envelope::internal("collective", 0);
-    for (Transfer& transfer : transfers) transfer.envelope = envelope;
+    for (Transfer& transfer : transfers) transfer.envelope.purpose = kHostCollective;
     crossings_.exchange(transfers, home_.timeout(where_.timeout), &call_);
   }
 

@@ -31,20 +31,21 @@ class GpuBridge {
   virtual void join() = 0;
   // Any thread.
   virtual bool has_failed() = 0;
-  /// It does not wait. The transfers end kTimeToWarn later, when no island mate can take what they leave for a result.
+  /// It does not wait.
   virtual void abort() = 0;
-
-  static constexpr std::chrono::milliseconds kTimeToWarn{150};
 };
 
 /// Which ranks a process can use a GpuBridge with.
 enum class GpuReach : std::uint8_t { kNone, kOtherGpus, kAll };
+
+enum NetworkTag : std::uint8_t { kHeaderTag, kCollectiveTag, kProbeTag, kFirstDataTag };
 
 class Network {
  public:
   virtual ~Network() = default;
 
   [[nodiscard]] virtual std::string name() const = 0;
+  [[nodiscard]] virtual int size() const = 0;
 
   /// Every rank calls it once, before anything that involves the hosts.
   virtual void connect(Timeout timeout) = 0;
@@ -54,7 +55,12 @@ class Network {
 
   /// If not, only a thread that is making a call of the program's may start or await a passage.
   [[nodiscard]] virtual bool takes_threads() const = 0;
+  /// The envelope has only a tag, from 0 to highest_tag(). A message must not be longer than its receive. From
+  /// kFirstDataTag on, a send ends only once its receive is posted.
   virtual std::unique_ptr<Passage> start(const Transfer& transfer) = 0;
+  [[nodiscard]] virtual int highest_tag() const = 0;
+  /// The longest of the program's messages that may be sent before its receive is posted.
+  [[nodiscard]] virtual std::size_t eager_bytes() const { return 0; }
 
   /// Takes memory that passages have used, and keeps it if an abandoned one may still touch it.
   virtual void retire(const std::shared_ptr<void>& /*buffers*/) {}
@@ -80,7 +86,7 @@ class Network {
     std::unique_ptr<Network> network;
   };
   /// What a group of these ranks needs. Each of them calls it.
-  virtual Subset subset(const std::vector<int>& /*ranks*/) {
+  virtual Subset subset(const std::vector<int>& /*ranks*/, Timeout /*timeout*/) {
     throw InvalidArgument(detail::join("a sub-group cannot span islands over ", name()));
   }
 };

@@ -6,11 +6,12 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <filesystem>
 #include <memory>
-#include <random>
 #include <system_error>
 #include <utility>
 
@@ -18,6 +19,34 @@
 #include "yali/protocol/call.hpp"
 
 namespace yali::detail {
+
+/// The process has run into one of its own limits, which says nothing about its peers.
+struct LimitError : SetupError {
+  using SetupError::SetupError;
+};
+
+inline std::size_t limit_on(decltype(RLIMIT_NOFILE) resource) {
+  rlimit limit{};
+  getrlimit(resource, &limit);
+  return limit.rlim_cur;
+}
+
+[[noreturn]] inline void throw_system_error(const std::string& context, int error = errno) {
+  const std::string message = join(context, ": ", std::generic_category().message(error));
+  if (error == EMFILE)
+    throw LimitError(join(message, ". The limit on open files is ", limit_on(RLIMIT_NOFILE), ": raise `ulimit -n`"));
+  if (error == EFBIG) {
+    throw LimitError(join(message, ". The limit on file size is ", limit_on(RLIMIT_FSIZE),
+                          " bytes, and shared memory counts as a file: raise `ulimit -f`"));
+  }
+  throw SetupError(message);
+}
+
+inline std::uint64_t random_token() {
+  std::uint64_t token = 0;
+  if (getentropy(&token, sizeof(token)) != 0) throw_system_error("cannot draw a random number");
+  return token;
+}
 
 class Descriptor {
  public:
@@ -51,11 +80,8 @@ class SharedMemory {
     std::uint64_t token;  // part of the memfd's name: a pid from another PID namespace may be a stranger's here
   };
 
-  explicit SharedMemory(std::size_t bytes = 0) {
-    std::random_device random;
-    token_ = std::uint64_t{random()} << 32 | random();
-    file_ = Descriptor(memfd_create(name(token_).c_str(), MFD_CLOEXEC));
-    if (file_.number() < 0) throw SetupError(join("cannot create shared memory: ", explain(errno)));
+  explicit SharedMemory(std::size_t bytes = 0) : file_(memfd_create(name(token_).c_str(), MFD_CLOEXEC)) {
+    if (file_.number() < 0) throw_system_error("cannot create shared memory");
     allocate(file_, {0, bytes});
   }
 
@@ -76,28 +102,27 @@ class SharedMemory {
                          std::initializer_list<Range> allocated) {
     const std::string path = locate(owner, handle);
     const Descriptor file(open(path.c_str(), O_RDWR | O_CLOEXEC));
-    if (file.number() < 0) throw SetupError(join(path, ": ", explain(errno)));
+    if (file.number() < 0) throw_system_error(path);
     for (const Range range : allocated) allocate(file, range);
     void* at = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.number(), 0);
-    if (at == MAP_FAILED) throw SetupError(join("cannot map ", bytes, " bytes of shared memory: ", explain(errno)));
+    if (at == MAP_FAILED) throw_system_error(join("cannot map ", bytes, " bytes of shared memory"));
     return {static_cast<std::byte*>(at), Unmap{bytes}};
   }
 
  private:
   static std::string name(std::uint64_t token) { return join("yali-", token); }
-  static std::string explain(int error) { return std::generic_category().message(error); }
 
   /// Reserving the pages makes a shortage an error here, and not a SIGBUS later.
   static void allocate(const Descriptor& file, Range range) {
-    int error = range.bytes == 0 ? 0 : EINTR;
+    // Past the limit on file size, the kernel would end the process with SIGXFSZ.
+    int error = range.bytes == 0 ? 0 : range.offset + range.bytes > limit_on(RLIMIT_FSIZE) ? EFBIG : EINTR;
     while (error == EINTR) {
       error = posix_fallocate(file.number(), static_cast<off_t>(range.offset), static_cast<off_t>(range.bytes));
     }
-    if (error != 0)
-      throw SetupError(join("cannot allocate ", range.bytes, " bytes of shared memory: ", explain(error)));
+    if (error != 0) throw_system_error(join("cannot allocate ", range.bytes, " bytes of shared memory"), error);
   }
 
-  std::uint64_t token_;
+  std::uint64_t token_ = random_token();
   Descriptor file_;
 };
 

@@ -41,8 +41,9 @@ YALI_SHARED bool hear_lengths(Lane& lane, const Range* parts, std::size_t& longe
   return true;
 }
 
+/// Returns the longest part of any rank, or 0 if the call has failed.
 template <class Lane>
-YALI_SHARED void deal_unevenly(Lane& lane, const Range* parts) {
+YALI_SHARED std::size_t deal_heads(Lane& lane, const Range* parts) {
   using Memory = typename Lane::Memory;
   const Link& link = lane.link;
   const Plan& plan = link.task->plan;
@@ -55,8 +56,15 @@ YALI_SHARED void deal_unevenly(Lane& lane, const Range* parts) {
   send_parts(lane, parts, link.flash_boxes(0), head);
   lane.wake_peers();
   std::size_t longest = 0;
-  if (!hear_lengths(lane, parts, longest)) return;
-  receive_parts(lane, parts, link.flash_boxes(0), head);
+  if (hear_lengths(lane, parts, longest)) receive_parts(lane, parts, link.flash_boxes(0), head);
+  return longest;
+}
+
+template <class Lane>
+YALI_SHARED void deal_unevenly(Lane& lane, const Range* parts) {
+  const Link& link = lane.link;
+  const Plan& plan = link.task->plan;
+  const std::size_t longest = deal_heads(lane, parts);
 
   const std::size_t heads = std::size_t{plan.lanes} * plan.chunk_bytes;
   if (longest <= heads || !lane.sync()) return;

@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "yali/protocol/link.hpp"
+#include "yali/protocol/float8.hpp"
 
 namespace yali::detail {
 
@@ -17,7 +17,7 @@ struct BFloat16 {
 };
 
 template <class T>
-inline constexpr bool kIsNarrowFloat = std::is_same_v<T, Float16> || std::is_same_v<T, BFloat16>;
+inline constexpr bool kIsNarrowFloat = std::is_same_v<T, Float16> || std::is_same_v<T, BFloat16> || kIsFloat8<T>;
 
 /// Narrow floats are reduced in fp32. An integer average is summed in a type that kMaxRanks ranks cannot
 /// overflow, except that 64-bit sums wrap as they do in PyTorch.
@@ -105,6 +105,10 @@ YALI_SHARED auto visit_reduction(DataType type, Op op, Visit visit) {
   }
   if (op == Op::kBitOr || logical) return visit(Reduction<Word, Op::kBitOr>{});
   switch (type) {
+    case DataType::kFloat8E4M3:
+      return visit_operator<Float8E4M3>(op, visit);
+    case DataType::kFloat8E5M2:
+      return visit_operator<Float8E5M2>(op, visit);
     case DataType::kFloat16:
       return visit_operator<Float16>(op, visit);
     case DataType::kBFloat16:

@@ -59,9 +59,9 @@ using Piece = Extent<std::uint32_t>;
 
 /// What every rank must agree on. Peers compare it on every call.
 struct Fingerprint {
-  std::uint64_t count = 0;
+  std::uint64_t bytes = 0;
   Collective collective = Collective::kBarrier;
-  DataType type = DataType::kUInt8;
+  DataType type = DataType::kUInt8;  // where only bytes move, it may differ
   Op op = Op::kSum;
   std::uint8_t root = 0;
   std::uint32_t digest = 0;  // of a chosen algorithm, and of the counts where each rank has its own
@@ -99,9 +99,7 @@ struct Call {
   int root = 0;  // a fingerprint has room only for the ranks of an island
 
   /// The most bytes that one rank has for another.
-  [[nodiscard]] std::size_t bytes() const {
-    return parts.empty() ? fingerprint.count * facts(fingerprint.type).bytes : longest_part;
-  }
+  [[nodiscard]] std::size_t bytes() const { return parts.empty() ? fingerprint.bytes : longest_part; }
 };
 
 inline std::size_t end_of(std::span<const Range> parts) {
@@ -118,7 +116,7 @@ inline std::uint32_t digest(std::span<const Range> parts) {
 }
 
 inline std::string describe(const Fingerprint& call) {
-  const std::string data = join(call.count, " x ", facts(call.type).name);
+  const std::string data = join(call.bytes / facts(call.type).bytes, " x ", facts(call.type).name);
   switch (call.collective) {
     case Collective::kAllreduce:
       return join("all_reduce(", data, ", ", name(call.op), ")");

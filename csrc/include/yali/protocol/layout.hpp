@@ -46,7 +46,7 @@ struct alignas(kLine) Control {
   Packet first_data;      // on a CPU, Flash's first packet: it then arrives in the greeting's cache line
   Packet lengths[2];      // in an alltoallv: the bytes for this receiver, and the sender's longest part
   std::uint64_t step;     // Stream's progress, under the call's flag
-  std::uint64_t parting;  // how Direct has ended, under the call's flag; see vote.hpp
+  std::uint64_t parting;  // how far the sender is with Direct, under the call's flag; see vote.hpp
 };
 
 /// Two for a call's first chunk, two for later first hops and three for last hops; see stream.hpp.

@@ -41,23 +41,16 @@ YALI_SHARED void unpin(SegmentTable* table, Offer offer, std::uint64_t pinned) {
   if (pinned != kUnmapped && offer.slot != Offer::kNoSlot) Memory::add(table->entries[offer.slot].pins, -1);
 }
 
-/// After a failure, keeps the buffers alive while look(nanoseconds waited) names ranks that may still touch them.
-/// Such a rank's lane is running and waits for nobody that has failed, so this takes about as long as its copy.
+/// After a failure, keeps the buffers alive while look() names ranks that may still touch them. Such a rank's lane is
+/// running and waits for nobody that has failed, so this takes as long as its copy. The host keeps the deadline.
 template <class Memory, class Look>
-YALI_SHARED void stay(const Alarms& alarms, Look look) {
-  constexpr std::uint64_t kDyingNs = 250'000'000;  // a dead process's kernel runs on for a moment
-  constexpr std::uint64_t kLongestStayNs = 30'000'000'000;
-  std::uint64_t start = Memory::now_ns();
-  std::uint64_t last_alive = 0;
+YALI_SHARED void stay(Alarms& alarms, Look look) {
   YALI_ROLLED
-  while (true) {
-    const std::uint64_t now = Memory::now_ns();
-    start = lesser(start, now);
-    const std::uint64_t waited = now - start;
-    const std::uint64_t ranks = look(waited);
-    if ((ranks & ~Memory::acquire(alarms.gone)) != 0) last_alive = waited;
-    if (ranks == 0 || waited >= last_alive + kDyingNs || waited >= kLongestStayNs) return;
-    Memory::pause();
+  while ((look() & ~Memory::acquire(alarms.exited)) != 0) {
+    Memory::store(alarms.waiting, 1);
+    Memory::store(alarms.holding, 1);
+    Memory::store(alarms.staying, 1);
+    Memory::doze();
   }
 }
 

@@ -46,12 +46,21 @@ struct Alarms {
   std::uint64_t gone;       // a bit for each rank that will never do more than it has done
   std::uint64_t impatient;  // a wait that lasts kShortPatienceNs counts as an abort
 
-  std::uint64_t waiting;  // the other way: a GPU lane sets it again and again while a wait lasts
+  std::uint64_t exited;    // a bit for each rank whose process has ended, and its kernels with it
+  std::uint64_t released;  // a failed GPU call lets its stream go on
+
+  // The other way, from GPU lanes.
+  std::uint64_t waiting;  // set again and again while a wait lasts
+  std::uint64_t holding;  // a failed call has not ended
+  std::uint64_t staying;  // set again and again while it cannot end, even if released; see stay()
 
   void request_abort() { std::atomic_ref(abort).store(1, std::memory_order_relaxed); }
 
+  void release_stream() { std::atomic_ref(released).store(1); }
+  bool holds_stream() { return std::atomic_ref(holding).load() != 0 && std::atomic_ref(released).load() == 0; }
+
   void update(std::uint64_t gone_now, bool impatient_now) {
-    std::atomic_ref(gone).store(gone_now, std::memory_order_release);
+    std::atomic_ref(gone).fetch_or(gone_now, std::memory_order_release);
     std::atomic_ref(impatient).store(impatient_now ? 1 : 0, std::memory_order_relaxed);
   }
 };
@@ -114,8 +123,8 @@ inline MismatchError wrong_counts(const Fingerprint& call, int rank, int sender,
     case Cause::kMismatch:
       throw mismatch(witness, report.mismatch[0], report.notice.other, report.mismatch[1]);
     case Cause::kCounts:
-      throw wrong_counts(report.mine, rank, report.notice.other, report.mismatch[1].count, witness,
-                         report.mismatch[0].count);
+      throw wrong_counts(report.mine, rank, report.notice.other, report.mismatch[1].bytes, witness,
+                         report.mismatch[0].bytes);
     case Cause::kOverlap:
       throw MismatchError(join(failed, "two calls of the group ran at once on rank ", witness,
                                ". Order a CUDA graph's replay after the group's earlier calls, and before its next"));

@@ -4,10 +4,10 @@
 // That is its vote. Every lane i thus sees the same votes, and all run Direct or all run Stream. Other lanes
 // may decide otherwise: both algorithms give a lane the same share, and the same bits.
 //
-// A lane that voted yes leaves only when each peer has finished or withdrawn, so that nobody touches memory that
-// the program has taken back. One that fails first withdraws, and then looks for votes. A late peer first votes,
-// and then looks for withdrawals. At least one of them sees the other. In place of a fence on every call, the
-// failing side allows kLandingNs for a store that is on its way.
+// Nobody may touch memory that the program has taken back. So a lane that votes yes first enters at each peer, by an
+// atomic exchange on a word in that peer's workspace, and later says there how it has parted. A lane that fails closes
+// its own words by the same exchange, and stays for those peers that had entered and not yet parted. A later peer
+// finds its word closed, and touches nothing.
 #pragma once
 
 #include "yali/protocol/greeting.hpp"
@@ -28,22 +28,23 @@ struct Addresses {
 
 inline constexpr std::uint32_t kFinished = 1;
 inline constexpr std::uint32_t kWithdrawn = 2;
-inline constexpr std::uint64_t kLandingNs = 50'000'000;
+inline constexpr std::uint32_t kEntered = 3;
+inline constexpr std::uint32_t kClosed = 4;
 
 /// A call that may run Direct never uses Flash's second hop, so the votes take its place.
 YALI_SHARED Packet& ballot(const Link& link, int sender, int receiver, int side) {
   return *link.packet(link.flash_boxes(1), sender, receiver, side);
 }
 
-enum class Vote { kAbsent, kYes, kNo, kOtherCall };
+enum class Vote { kAbsent, kYes, kNo };
 
 template <class Memory>
 YALI_SHARED Vote read_vote(const Link& link, int peer, std::uint64_t (&addresses)[2]) {
-  const Packet send = Memory::load(ballot(link, peer, link.rank(), kSend));
   const Packet recv = Memory::load(ballot(link, peer, link.rank(), kRecv));
   Greeting greeting{};
-  if (!peek_greeting<Memory>(link, peer, greeting)) return Vote::kAbsent;
-  if (!greeting.matches(link.task->fingerprint)) return Vote::kOtherCall;
+  const bool has_greeted = peek_greeting<Memory>(link, peer, greeting);
+  const Packet send = Memory::acquire(ballot(link, peer, link.rank(), kSend));  // last, as it holds up later loads
+  if (!has_greeted || !greeting.matches(link.task->fingerprint)) return Vote::kAbsent;
   if (!link.is_current(send) || !link.is_current(recv)) return Vote::kAbsent;
   addresses[kSend] = unpack(send);
   addresses[kRecv] = unpack(recv);
@@ -80,19 +81,14 @@ YALI_SHARED void unpin_buffers(Lane& lane) {
 
 template <class Memory>
 YALI_SHARED void outstay_peers(const Link& link) {
-  stay<Memory>(link.seat->mailbox->alarms, [&](std::uint64_t waited_ns) -> std::uint64_t {
-    std::uint64_t ranks = 0;
-    YALI_ROLLED
-    for (int turn = 1; turn < link.ranks(); ++turn) {
-      const int peer = link.peer(turn);
-      std::uint64_t addresses[2];
-      const Vote vote = read_vote<Memory>(link, peer, addresses);
-      if (vote == Vote::kNo || vote == Vote::kOtherCall) return 0;  // then no rank starts
-      const bool has_left = link.is_current(Memory::acquire(link.control(peer, link.rank()).parting));
-      if (!has_left && (vote == Vote::kYes || waited_ns < kLandingNs)) ranks |= rank_bit(peer);
-    }
-    return ranks;
-  });
+  YALI_ROLLED
+  for (int turn = 1; turn < link.ranks(); ++turn) {
+    const int peer = link.peer(turn);
+    std::uint64_t& parting = link.control(peer, link.rank()).parting;
+    const bool has_entered = Memory::exchange(parting, link.flagged(kClosed)) == link.flagged(kEntered);
+    stay<Memory>(link.seat->mailbox->alarms,
+                 [&] { return Memory::acquire(parting) == link.flagged(kClosed) && has_entered ? rank_bit(peer) : 0; });
+  }
 }
 
 /// Votes, and runs work() if every rank says yes. False if the share is left to Stream, and true also after a failure.
@@ -114,20 +110,23 @@ YALI_SHARED bool run_if_all_agree(Lane& lane, Work work) {
   if (!agrees) return false;
   lane.wake_peers();
   lane.each_peer([&](int peer) {
+    const std::uint64_t found = Memory::exchange(parting(link.rank(), peer), link.flagged(kEntered));
     lane.wait([&]() -> std::uint64_t {
-      const bool has_withdrawn = Memory::load(parting(peer, link.rank())) == link.flagged(kWithdrawn);
       std::uint64_t granted[2] = {};
       const Vote vote = read_vote<Memory>(link, peer, granted);
       addresses.granted[kSend][peer] = granted[kSend];
       addresses.granted[kRecv][peer] = granted[kRecv];
       if (vote == Vote::kNo) addresses.is_vetoed_by_peer = true;
-      return !has_withdrawn && (vote == Vote::kYes || vote == Vote::kNo) ? 0 : rank_bit(peer);
+      return vote != Vote::kAbsent && found != link.flagged(kClosed) ? 0 : rank_bit(peer);
     });
   });
   link.task->fingerprint.op == Op::kPremulSum ? hear(lane) : lane.note_all_present();
 
   const bool starts = lane.sync();
-  if (starts && addresses.is_vetoed_by_peer) return false;
+  if (starts && addresses.is_vetoed_by_peer) {
+    lane.each_peer([&](int peer) { Memory::store(parting(link.rank(), peer), link.flagged(kWithdrawn)); });
+    return false;
+  }
   if (starts) work();
   lane.sync();
   // Loads that have returned need no fence.

@@ -24,9 +24,8 @@ class Borrower {
     }
   }
 
-  /// Answers what has been asked. False if something must be tried again soon.
-  bool serve() {
-    bool done = true;
+  /// Answers what has been asked.
+  void serve() {
     each_listing([&](Directory& owner, Directory::Listing& listing) {
       std::atomic<Loan>& loan = listing.loans[rank_];
       Loan seen = loan;
@@ -37,13 +36,11 @@ class Borrower {
       }
       // A dead owner's mappings stay: it may have voted for a call that this rank has yet to run.
       if (seen == Loan::kRecalled || (seen == Loan::kMapped && owner.retired)) {
-        done = done && driver_.try_close(listing.mappings[rank_]);
-        if (!done) return;
+        driver_.close(listing.mappings[rank_]);
         loan = Loan::kNone;
         owner.ring();
       }
     });
-    return done;
   }
 
  private:

@@ -26,7 +26,7 @@ struct Directory {
 
   void ring() {
     ++bell;
-    cpu::wake_one(&bell);
+    cpu::wake_all(&bell);
   }
 
   /// Unless it has rung since `bell` was `heard`.

@@ -29,21 +29,15 @@ class SegmentDriver {
 
   // Any thread.
   virtual Segment describe(const void* address) = 0;
-  /// Whether a kernel of Yali's may be queued or waiting in this process.
-  virtual bool is_busy() = 0;
-
-  // One thread, which first calls enter().
+  // Each of the cache's two threads first calls enter(). These are for the one that lends...
   virtual void enter() = 0;
   virtual Room room() = 0;
   virtual std::optional<SegmentHandle> export_segment(const Segment& segment) = 0;
   virtual void write_shifts(std::uint32_t slot, const Shifts& shifts) = 0;
   virtual std::uint64_t read_pins(std::uint32_t slot) = 0;
+  // ...and these for the one that borrows, or any other once that has ended. Neither waits for a kernel.
   /// Null if it cannot be mapped.
   virtual std::byte* open(const SegmentHandle& handle) = 0;
-  /// False if this is no time for it.
-  virtual bool try_close(std::byte* mapping) = 0;
-
-  /// Any thread, once the other has ended.
   virtual void close(std::byte* mapping) = 0;
 };
 

@@ -1,8 +1,8 @@
 // Lends a rank's wanted segments to its peers as far as there is room, keeps the table that its kernels read, and
 // takes the segments back.
 //
-// Memory that the program frees returns only when every peer has unmapped it, which a busy peer puts off. So no more
-// is lent than the GPU has free: whatever is stuck in that way, as much again can still be allocated.
+// Memory that the program frees returns only when every peer has unmapped it, and not every free is announced. So no
+// more is lent than the GPU has free: whatever is on its way back, as much again can still be allocated.
 #pragma once
 
 #include "yali/zero_copy/directory.hpp"
@@ -10,7 +10,7 @@
 
 namespace yali::detail {
 
-/// One thread at a time, but for mapped_bytes() and is_mapped().
+/// One thread at a time, but for the const methods.
 class Lender {
  public:
   enum class Next { kIdle, kWatch, kRetry };
@@ -64,6 +64,23 @@ class Lender {
     return must_retry ? Next::kRetry : Next::kWatch;
   }
 
+  /// Whether a segment is on its way back, and only the peers are awaited for it.
+  [[nodiscard]] bool is_recalling() const {
+    return std::ranges::any_of(slots_, [](const Slot& slot) { return slot.state == State::kRecalling; });
+  }
+
+  /// Whether a peer that can still unmap has a segment mapped, or is about to.
+  [[nodiscard]] bool has_loans(std::uint64_t gone) const {
+    for (int peer = 0; peer < std::ssize(directories_); ++peer) {
+      if (directories_[peer] == nullptr || directories_[peer]->retired || (gone & rank_bit(peer)) != 0) continue;
+      for (const Directory::Listing& listing : directories_[rank_]->listings) {
+        const Loan loan = listing.loans[peer];
+        if (loan == Loan::kOpening || loan == Loan::kMapped || loan == Loan::kRecalled) return true;
+      }
+    }
+    return false;
+  }
+
   [[nodiscard]] std::size_t mapped_bytes() const { return mapped_bytes_; }
   [[nodiscard]] bool is_mapped(Offer offer, std::uint32_t peers) const {
     return offer.ticket != 0 && (slots_[offer.slot].published & peers) == peers;
@@ -73,7 +90,7 @@ class Lender {
   enum class State { kAtHome, kLent, kDraining, kRecalling };
 
   struct Slot {
-    State state = State::kAtHome;
+    std::atomic<State> state = State::kAtHome;
     bool is_mapped = false;
     std::size_t bytes = 0;
     std::atomic<std::uint32_t> published = 0;  // the peers whose shifts are in the table
@@ -154,7 +171,7 @@ class Lender {
   }
 
   void settle(Slot& slot) {
-    if (std::exchange(slot.state, State::kAtHome) == State::kLent) staying_in_process -= slot.bytes;
+    if (slot.state.exchange(State::kAtHome) == State::kLent) staying_in_process -= slot.bytes;
     if (std::exchange(slot.is_mapped, false)) mapped_bytes_ -= slot.bytes;
     away_in_process -= std::exchange(slot.bytes, 0);
   }

@@ -1,10 +1,11 @@
-// One rank's part in keeping a group's repeated buffers mapped. All that takes time happens on its own thread.
+// One rank's part in keeping a group's repeated buffers mapped. All that takes time happens on its own two threads:
+// lending may be held up behind the program's kernels, and the peers' memory must be given back even then.
 #pragma once
 
 #include <set>
 #include <thread>
 
-#include "yali/health/process.hpp"
+#include "yali/health/held_streams.hpp"
 #include "yali/zero_copy/borrower.hpp"
 #include "yali/zero_copy/lender.hpp"
 
@@ -17,9 +18,22 @@ class SegmentCache {
       : driver_(driver),
         alarms_(alarms),
         own_(*directories[rank]),
-        borrower_(driver, directories, rank),
-        lender_(driver, sightings_, directories, rank, limit),
-        thread_([this] { work(); }) {
+        borrower_(std::make_unique<Borrower>(driver, directories, rank)),
+        lender_(driver, sightings_, directories, rank, limit) {
+    using std::chrono::milliseconds;
+    try {
+      start([this] {
+        borrower_->serve();
+        return milliseconds(10'000);
+      });
+      start([this] {
+        const Lender::Next next = lender_.tend(gone());
+        return milliseconds(next == Lender::Next::kRetry ? 1 : next == Lender::Next::kWatch ? 50 : 10'000);
+      });
+    } catch (const Error&) {
+      stop();
+      throw;
+    }
     const std::lock_guard lock(Everyone::get().mutex);
     Everyone::get().caches.insert(this);
   }
@@ -32,14 +46,18 @@ class SegmentCache {
     Everyone::get().caches.erase(this);
     lock.unlock();
     stop();
+    borrower_.reset();
+    // The program may free its buffers next, and need the memory.
+    for (const auto end = Clock::now() + kPatience; lender_.has_loans(gone()) && Clock::now() < end; nap())
+      std::atomic_ref(alarms_.waiting).store(1);
   }
 
-  /// Ends its thread. What is mapped stays so.
+  /// Ends its threads. What is mapped stays so.
   void stop() {
     stopping_ = true;
     own_.ring();
     const std::lock_guard lock(joining_);
-    if (thread_.joinable()) thread_.join();
+    for (; !threads_.empty(); threads_.pop_back()) threads_.back().join();
   }
 
   /// For a call that is being queued. It does not wait.
@@ -53,10 +71,10 @@ class SegmentCache {
     return offer;
   }
 
-  /// Returns whether the peers have mapped the buffer within a second. They may still do so later.
+  /// Returns whether the peers have mapped the buffer within kPatience. They may still do so later.
   bool keep_mapped(const std::byte* buffer, std::uint32_t peers) {
     const Offer kept = offer(buffer, 1, {0, peers, /*lasts=*/true});
-    const auto deadline = Clock::now() + std::chrono::seconds(1);
+    const auto deadline = Clock::now() + kPatience;
     while (kept.ticket != 0 && !lender_.is_mapped(kept, peers) && Clock::now() < deadline) nap();
     return lender_.is_mapped(kept, peers);
   }
@@ -73,7 +91,6 @@ class SegmentCache {
   /// For an allocator that is about to free a segment, and may need the memory at once. A free that is not announced
   /// is noticed a moment later.
   static void release_before_free(const void* base) {
-    constexpr std::chrono::milliseconds kPatience{500};
     Everyone& everyone = Everyone::get();
     const Clock::time_point start = Clock::now();
     // Once a peer has been too slow, the other segments that are freed along with this one do not wait for it.
@@ -81,13 +98,13 @@ class SegmentCache {
     for (Clock::time_point since = start;; nap()) {
       bool is_lent = false;
       everyone.each([&](SegmentCache& cache) {
-        if (!cache.sightings_.mark_freed(cache.driver_.describe(base).id)) return;
+        if (cache.stopping_ || !cache.sightings_.mark_freed(cache.driver_.describe(base).id)) return;
         is_lent = true;
         cache.own_.ring();
-        // The free itself waits for this rank's queued calls, which the peers are busy with too.
-        if (Clock::now() < start + 10 * kPatience && cache.driver_.is_busy()) since = Clock::now();
+        // Until then it is this rank's own kernels that are awaited, which the free would wait for too.
+        if (!cache.lender_.is_recalling()) since = Clock::now();
       });
-      if (!is_lent || !may_wait) return;
+      if (!is_lent || !may_wait || HeldStreams::any()) return;
       if (Clock::now() < since + kPatience) continue;
       everyone.gave_up = Clock::now();
       return;
@@ -96,6 +113,8 @@ class SegmentCache {
 
  private:
   using Clock = Sightings::Clock;
+  /// A peer's thread needs milliseconds, and longer only for its first mapping or while its process is stopped.
+  static constexpr std::chrono::seconds kPatience{3};
 
   struct Everyone {
     std::mutex mutex;
@@ -118,31 +137,33 @@ class SegmentCache {
 
   static void nap() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
 
-  void work() try {
-    using std::chrono::milliseconds;
+  [[nodiscard]] std::uint64_t gone() const { return std::atomic_ref(alarms_.gone).load(); }
+
+  /// A thread that calls round() whenever the bell rings, and at the latest after the time that round() returns.
+  template <class Round>
+  void start(Round round) {
     // Registered after the driver's own handlers, so that no thread is left to use it while it unloads.
     [[maybe_unused]] static const int stops_at_exit =
         std::atexit([] { Everyone::get().each([](SegmentCache& cache) { cache.stop(); }); });
-    driver_.enter();
-    for (std::uint32_t heard = own_.bell; !stopping_; heard = own_.bell) {
-      const bool has_served = borrower_.serve();
-      const Lender::Next next = lender_.tend(std::atomic_ref(alarms_.gone).load());
-      own_.sleep(heard, !has_served || next == Lender::Next::kRetry ? milliseconds(1)
-                        : next == Lender::Next::kWatch              ? milliseconds(50)
-                                                                    : milliseconds(10'000));
-    }
-  } catch (const Error&) {  // the context is broken, which the program's next call reports
+    threads_.push_back(start_thread([this, round] {
+      try {
+        driver_.enter();
+        for (std::uint32_t heard = own_.bell; !stopping_; heard = own_.bell) own_.sleep(heard, round());
+      } catch (const Error&) {  // the context is broken, which the program's next call reports
+        stopping_ = true;
+      }
+    }));
   }
 
   SegmentDriver& driver_;
   Alarms& alarms_;
   Directory& own_;
   Sightings sightings_;
-  Borrower borrower_;
+  std::unique_ptr<Borrower> borrower_;
   Lender lender_;
   std::atomic<bool> stopping_ = false;
   std::mutex joining_;
-  std::thread thread_;
+  std::vector<std::thread> threads_;
 };
 
 }  // namespace yali::detail

@@ -1,0 +1,99 @@
+// One send or receive, and what can go wrong with it.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <compare>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "yali/protocol/report.hpp"
+
+namespace yali::detail {
+
+/// What a send and a receive must share in order to match. It travels whole.
+struct Envelope {
+  std::string purpose = {};  // empty for the program's own messages
+  std::int64_t tag = 0;
+
+  bool operator==(const Envelope&) const = default;
+  std::strong_ordering operator<=>(const Envelope&) const = default;
+};
+
+inline constexpr int kAnyPeer = -1;
+
+struct Transfer {
+  bool sends;
+  int peer;
+  Envelope envelope;
+  std::byte* data;
+  std::size_t bytes;         // on the host, a receive also takes a shorter message
+  bool is_floating = false;  // a failed receive on the GPU then leaves NaNs
+  int* source = nullptr;     // is told whom a receive from kAnyPeer has matched
+};
+
+/// Whether the program is waiting for a batch of host messages. Only that time counts towards the timeout, and only
+/// then does the loss of a peer fail more than the batch.
+class Waiters {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  class Scope {
+   public:
+    explicit Scope(Waiters& waiters) : waiters_(waiters) {
+      if (waiters.count_ == 0) waiters.since_ = Clock::now();
+      ++waiters.count_;
+    }
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope() { --waiters_.count_; }
+
+   private:
+    Waiters& waiters_;
+  };
+
+  /// Nothing while nobody waits.
+  [[nodiscard]] std::optional<Timeout> waited(Clock::time_point now) const {
+    return count_ == 0 ? std::nullopt : std::optional<Timeout>(now - since_.load());
+  }
+
+ private:
+  std::atomic<int> count_ = 0;
+  std::atomic<Clock::time_point> since_;
+};
+
+struct Deadline {
+  Timeout timeout;
+  std::shared_ptr<const Waiters> waiters = nullptr;  // without them, the batch is awaited from the start
+  Waiters::Clock::time_point start = Waiters::Clock::now();
+
+  [[nodiscard]] std::optional<Timeout> waited(Waiters::Clock::time_point now) const {
+    return waiters ? waiters->waited(now) : now - start;
+  }
+};
+
+inline std::string describe(const Transfer& transfer) {
+  const auto& [purpose, tag] = transfer.envelope;
+  return join(transfer.bytes, " bytes with tag ", tag, purpose.empty() ? "" : " for ", purpose);
+}
+
+inline std::string name_peer(const Transfer& transfer) {
+  return transfer.peer == kAnyPeer ? "any rank" : join("rank ", transfer.peer);
+}
+
+/// The start of an error.
+inline std::string cannot_make(int rank, const Transfer& transfer) {
+  return join("rank ", rank, " cannot ", transfer.sends ? "send " : "receive ", describe(transfer), ": ");
+}
+
+inline TimeoutError timed_out(int rank, const Transfer& transfer, Timeout timeout) {
+  return TimeoutError(join("rank ", rank, " timed out waiting for ", name_peer(transfer), " to ",
+                           transfer.sends ? "receive " : "send ", describe(transfer), quote_timeout(timeout)));
+}
+
+inline MismatchError wrong_length(int rank, const Transfer& transfer, int peer, const std::string& sent) {
+  return MismatchError(join("rank ", rank, " expects ", describe(transfer), ", but rank ", peer, " sent ", sent));
+}
+
+}  // namespace yali::detail
