@@ -124,7 +124,7 @@ class Script {
   Step::Rank make_rank(const Choice& choice, const Operation& operation) {
     const Call call = operation.call({});
     Tuning tuning{};
-    tuning.uneven_head = kLine;
+    tuning.thresholds.flash_part = std::size_t{layout_.lanes} * 2 * kLine;
     tuning.flash_lanes = layout_.lanes;
     tuning.slices.fill({layout_.stream_box, layout_.stream_box, true});
     const Plan plan = choice.collective == Collective::kAlltoallv

@@ -54,8 +54,8 @@ class HostExecutor final : public Executor {
     if (call.fingerprint.collective == Collective::kAlltoallv) {
       Lane<> lane({{}, &task, &seat, workspaces_.data(), 0});
       std::size_t longest = 0;
-      if (!take_turn(lane, [&] { longest = deal_heads(lane, call.parts.data()); })) return check();
-      if (longest <= task.plan.chunk_bytes) return tally_.count(task.plan);
+      if (!take_turn(lane, [&] { longest = deal_short_parts(lane, call.parts.data()); })) return check();
+      if (longest <= task.plan.longest_short_part()) return tally_.count(task.plan);
       // All ranks now know the longest part, so they can plan for more threads and for single copies.
       const Fingerprint agreed{longest * processes_.size(), Collective::kAlltoall, call.fingerprint.type};
       return run({agreed, call.buffers, call.parts, longest}, nullptr, timeout);

@@ -40,7 +40,7 @@ class ReadingLane : public Lane<> {
     pin_buffers(*this, parts);
     return take_turn(*this, [&] {
       const auto read = [&] {
-        deal_directly(*this, parts, link.share());
+        deal_directly(*this, parts, Within<std::size_t>{link.share()});
         has_read = true;
       };
       if (!run_if_all_agree(*this, read)) exchange<Stream>(*this, parts);

@@ -1,8 +1,8 @@
 // The schedule of an alltoallv, in which a rank knows only its own counts.
 //
-// The head of every part, whose length is fixed, goes by Flash. Beside it a lane tells each peer the bytes
-// meant for that peer, which the peer checks, and the rank's longest part. If any part is longer than a
-// head, all ranks then work out the same split of the tails, which go by Stream or Direct.
+// A short part goes by Flash, in a split that its sender and its receiver both work out from its length. Beside it a
+// lane tells each peer that length, which the peer checks, and the rank's longest part. If any part is long, all
+// ranks then work out the same split of the long ones, which go by Stream or Direct.
 #pragma once
 
 #include "yali/protocol/direct.hpp"
@@ -43,7 +43,7 @@ YALI_SHARED bool hear_lengths(Lane& lane, const Range* parts, std::size_t& longe
 
 /// Returns the longest part of any rank, or 0 if the call has failed.
 template <class Lane>
-YALI_SHARED std::size_t deal_heads(Lane& lane, const Range* parts) {
+YALI_SHARED std::size_t deal_short_parts(Lane& lane, const Range* parts) {
   using Memory = typename Lane::Memory;
   const Link& link = lane.link;
   const Plan& plan = link.task->plan;
@@ -52,11 +52,14 @@ YALI_SHARED std::size_t deal_heads(Lane& lane, const Range* parts) {
     Memory::store(control.lengths[0], link.pack(parts[link.ranks() + peer].bytes));
     Memory::store(control.lengths[1], link.pack(link.task->bytes));
   });
-  const Piece head{std::size_t{link.lane} * plan.chunk_bytes, plan.chunk_bytes};
-  send_parts(lane, parts, link.flash_boxes(0), head);
+  const auto if_short = [&](Range part) {
+    const std::uint32_t share = plan.share_if_short(part.bytes);
+    return part.cut(link.lane * share, share);
+  };
+  send_parts(lane, parts, link.flash_boxes(0), if_short);
   lane.wake_peers();
   std::size_t longest = 0;
-  if (hear_lengths(lane, parts, longest)) receive_parts(lane, parts, link.flash_boxes(0), head);
+  if (hear_lengths(lane, parts, longest)) receive_parts(lane, parts, link.flash_boxes(0), if_short);
   return longest;
 }
 
@@ -64,28 +67,32 @@ template <class Lane>
 YALI_SHARED void deal_unevenly(Lane& lane, const Range* parts) {
   const Link& link = lane.link;
   const Plan& plan = link.task->plan;
-  const std::size_t longest = deal_heads(lane, parts);
+  const std::size_t longest = deal_short_parts(lane, parts);
+  if (longest <= plan.longest_short_part() || !lane.sync()) return;
 
-  const std::size_t heads = std::size_t{plan.lanes} * plan.chunk_bytes;
-  if (longest <= heads || !lane.sync()) return;
-  const std::size_t per_lane = divide_up(longest - heads, plan.lanes);
-  const auto chunks = static_cast<std::uint32_t>(divide_up(per_lane, plan.tail_slice_bytes));
+  const auto if_long = [&](auto run) {
+    return [&plan, run](Range part) {
+      return Range{part.offset, part.bytes > plan.longest_short_part() ? part.bytes : 0}.cut(run.offset, run.bytes);
+    };
+  };
+  const std::size_t per_lane = divide_up(longest, plan.lanes);
+  const auto chunks = static_cast<std::uint32_t>(divide_up(per_lane, plan.long_slice_bytes));
   const auto chunk_bytes = static_cast<std::uint32_t>(round_up(divide_up(per_lane, chunks), kLine));
   lane.stream(chunk_bytes, [&](auto& streaming) {
     const std::size_t length = std::size_t{chunks} * chunk_bytes;
-    const Range share{heads + link.lane * length, length};
+    const Range share{link.lane * length, length};
     if constexpr (RunsDirect<std::remove_reference_t<decltype(streaming)>>) {
       if (plan.may_run_direct) {
         pin_buffers(streaming, parts);
         streaming.sync();
-        const bool is_done = run_if_all_agree(streaming, [&] { deal_directly(streaming, parts, share); });
+        const bool is_done = run_if_all_agree(streaming, [&] { deal_directly(streaming, parts, if_long(share)); });
         unpin_buffers(streaming);
         if (is_done) return;
       }
     }
     Stream::one_hop(
-        streaming, [&](auto boxes, Piece chunk) { send_parts(streaming, parts, boxes, chunk); },
-        [&](auto boxes, Piece chunk) { receive_parts(streaming, parts, boxes, chunk); }, chunks,
+        streaming, [&](auto boxes, Piece chunk) { send_parts(streaming, parts, boxes, if_long(chunk)); },
+        [&](auto boxes, Piece chunk) { receive_parts(streaming, parts, boxes, if_long(chunk)); }, chunks,
         [&](std::uint32_t index) {
           return Piece{share.offset + std::size_t{index} * chunk_bytes, chunk_bytes};
         });

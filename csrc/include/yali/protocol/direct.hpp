@@ -9,6 +9,7 @@
 //                                 see vote.hpp
 #pragma once
 
+#include "yali/protocol/exchanges.hpp"
 #include "yali/protocol/reductions.hpp"
 #include "yali/protocol/vote.hpp"
 
@@ -60,8 +61,8 @@ inline Exposure exposure_of(const Call& call, const Plan& plan, int rank) {
     case Collective::kAllgather:
     case Collective::kGather:
       return {{0, received}, suits};
-    case Collective::kAlltoallv:  // its heads go by Flash
-      return {{call.bytes() > std::size_t{plan.lanes} * plan.chunk_bytes ? sent : 0, 0}, suits};
+    case Collective::kAlltoallv:  // its short parts go by Flash
+      return {{call.bytes() > plan.longest_short_part() ? sent : 0, 0}, suits};
     default:
       return {{sent, 0}, suits};
   }
@@ -81,8 +82,8 @@ YALI_SHARED void reduce_directly(Lane& lane, const Range* parts) {
 }
 
 /// In a gather each rank writes to the root. Otherwise each reads what is meant for it.
-template <class Lane>
-YALI_SHARED void deal_directly(Lane& lane, const Range* parts, Range share) {
+template <class Lane, class Select>
+YALI_SHARED void deal_directly(Lane& lane, const Range* parts, Select select) {
   const Link& link = lane.link;
   const Fingerprint& call = link.task->fingerprint;
   const Addresses& addresses = lane.addresses();
@@ -90,10 +91,10 @@ YALI_SHARED void deal_directly(Lane& lane, const Range* parts, Range share) {
   lane.carry(has_root ? 1 : link.ranks(), [&](int turn) -> Move {
     const int rank = has_root ? call.root : link.peer(turn);
     if (call.collective == Collective::kGather) {
-      const Range range = Range{0, parts[link.ranks() + rank].bytes}.cut(share.offset, share.bytes);
+      const Range range = select(Range{0, parts[link.ranks() + rank].bytes});
       return {rank, addresses.output(rank) + range.offset, link.seat->buffers.send + range.offset, range.bytes};
     }
-    const Range range = Range{0, parts[rank].bytes}.cut(share.offset, share.bytes);
+    const Range range = select(Range{0, parts[rank].bytes});
     return {rank, link.seat->buffers.recv + parts[rank].offset + range.offset, addresses.input(rank) + range.offset,
             range.bytes};
   });
@@ -104,7 +105,7 @@ YALI_SHARED void exchange_directly(Lane& lane, const Range* parts) {
   const Link& link = lane.link;
   const Fingerprint& call = link.task->fingerprint;
   const Range share = link.share();
-  if (is_personal(call.collective)) return deal_directly(lane, parts, share);
+  if (is_personal(call.collective)) return deal_directly(lane, parts, Within<std::size_t>{share});
 
   int source = link.rank();
   Range range{0, 0};

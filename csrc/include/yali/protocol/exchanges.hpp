@@ -61,19 +61,26 @@ YALI_SHARED void relay_broadcast(Lane& lane) {
 }
 
 // In a gather, scatter or alltoall there is a part of `send` for each rank, and a part of `recv` from each.
+// select(part) gives the bytes of it that move now.
 
-template <class Lane, class Boxes>
-YALI_SHARED void send_parts(Lane& lane, const Range* parts, Boxes boxes, Piece chunk) {
+template <class Length>
+struct Within {
+  Extent<Length> run;
+
+  YALI_SHARED Extent<Length> operator()(Range part) const { return part.cut(run.offset, run.bytes); }
+};
+
+template <class Lane, class Boxes, class Select>
+YALI_SHARED void send_parts(Lane& lane, const Range* parts, Boxes boxes, Select select) {
   const Link& link = lane.link;
-  lane.scatter(boxes, link.seat->buffers.send,
-               [&](int peer) { return parts[link.ranks() + peer].cut(chunk.offset, chunk.bytes); });
+  lane.scatter(boxes, link.seat->buffers.send, [&](int peer) { return select(parts[link.ranks() + peer]); });
 }
 
-template <class Lane, class Boxes>
-YALI_SHARED void receive_parts(Lane& lane, const Range* parts, Boxes boxes, Piece chunk) {
+template <class Lane, class Boxes, class Select>
+YALI_SHARED void receive_parts(Lane& lane, const Range* parts, Boxes boxes, Select select) {
   const Link& link = lane.link;
   const Buffers& buffers = link.seat->buffers;
-  const auto from = [&](int rank) { return parts[rank].cut(chunk.offset, chunk.bytes); };
+  const auto from = [&](int rank) { return select(parts[rank]); };
   const Piece mine = from(link.ranks() + link.rank());
   std::byte* kept = buffers.recv + from(link.rank()).offset;
   if (mine.bytes != 0 && kept != buffers.send + mine.offset) lane.copy(kept, buffers.send + mine.offset, mine.bytes);
@@ -84,8 +91,8 @@ template <class Schedule, class Lane>
 YALI_SHARED void exchange(Lane& lane, const Range* parts) {
   if (is_personal(lane.link.task->fingerprint.collective)) {
     Schedule::one_hop(
-        lane, [&](auto boxes, Piece chunk) { send_parts(lane, parts, boxes, chunk); },
-        [&](auto boxes, Piece chunk) { receive_parts(lane, parts, boxes, chunk); });
+        lane, [&](auto boxes, Piece chunk) { send_parts(lane, parts, boxes, Within<std::uint32_t>{chunk}); },
+        [&](auto boxes, Piece chunk) { receive_parts(lane, parts, boxes, Within<std::uint32_t>{chunk}); });
   } else if (lane.link.task->plan.two_hops) {
     relay_broadcast<Schedule>(lane);
   } else {

@@ -20,10 +20,20 @@ struct Plan {
   std::uint32_t chunks;  // per lane
   std::uint32_t chunk_bytes;
   std::uint32_t slice_bytes;           // what one box holds of a chunk
-  std::uint32_t tail_slice_bytes = 0;  // see alltoallv.hpp
+  std::uint32_t long_slice_bytes = 0;  // see alltoallv.hpp
   std::size_t portion_bytes = 0;       // what one rank works on under Direct, of a share that all have
   bool may_run_direct = false;         // in place of Stream
   std::uint8_t lanes_per_row = 1;      // before a Norm
+
+  // For an alltoallv.
+
+  [[nodiscard]] YALI_SHARED std::uint32_t longest_short_part() const { return lanes * chunk_bytes; }
+
+  /// What each lane takes of a part.
+  [[nodiscard]] YALI_SHARED std::uint32_t share_if_short(std::size_t part) const {
+    const std::uint32_t row = lanes * kLine;
+    return part > longest_short_part() ? 0 : (static_cast<std::uint32_t>(part) + row - 1) / row * kLine;
+  }
 };
 
 /// How many slices a chunk has. A broadcast's root relays none, so it sends the message only once.
@@ -81,6 +91,23 @@ inline void allow_direct(Plan& plan, Collective collective, std::uint32_t ranks)
   plan.may_run_direct = ranks > 1;
 }
 
+/// No rank knows the longest part, so nothing that they share may depend on it; see alltoallv.hpp.
+inline Plan plan_alltoallv(const Call& call, const Layout& layout, const Tuning& tuning, Slices limits) {
+  const std::size_t wanted = std::max(tuning.thresholds.flash_one_hop, tuning.thresholds.flash_part);
+  const std::size_t share = round_up(divide_up(wanted, tuning.flash_lanes), kLine);
+  Plan plan{.wire = Wire::kFlash,
+            .two_hops = false,
+            .discards = limits.discards,
+            .lanes = tuning.flash_lanes,
+            .chunks = 1,
+            .chunk_bytes = static_cast<std::uint32_t>(std::min<std::size_t>(share, layout.flash_box)),
+            .slice_bytes = 0,  // this rank's own
+            .long_slice_bytes = std::min(limits.longest, 2 * limits.shortest),
+            .may_run_direct = tuning.thresholds.never_direct != kAny};
+  for (const Range& part : call.parts) plan.slice_bytes = std::max(plan.slice_bytes, plan.share_if_short(part.bytes));
+  return plan;
+}
+
 inline Plan choose_plan(const Call& call, const Layout& layout, const Tuning& tuning) {
   const std::size_t bytes = call.bytes();
   const Collective collective = call.fingerprint.collective;
@@ -99,19 +126,7 @@ inline Plan choose_plan(const Call& call, const Layout& layout, const Tuning& tu
                                                            std::max<std::size_t>(lanes, 1), limits);
   };
 
-  if (collective == Collective::kAlltoallv) {
-    // No rank knows the longest part, so nothing that they share may depend on it; see alltoallv.hpp.
-    const std::uint32_t head = tuning.uneven_head;
-    return {.wire = Wire::kFlash,
-            .two_hops = false,
-            .discards = limits.discards,
-            .lanes = tuning.flash_lanes,
-            .chunks = 1,
-            .chunk_bytes = head,
-            .slice_bytes = head,
-            .tail_slice_bytes = std::min(limits.longest, 2 * limits.shortest),
-            .may_run_direct = tuning.thresholds.never_direct != kAny};
-  }
+  if (collective == Collective::kAlltoallv) return plan_alltoallv(call, layout, tuning, limits);
   if (call.algorithm != Algorithm::kAuto) {
     const bool two_hops =
         can_relay && (call.algorithm == Algorithm::kFlashTwoHops || call.algorithm == Algorithm::kStreamTwoHops);

@@ -68,7 +68,6 @@ struct Tuning {
   std::uint32_t stream_lane_bytes;  // like kFlashLaneBytes
   // Over links a root must not send the message once per peer. In shared memory it writes it once for all.
   bool relays_broadcast;
-  std::uint32_t uneven_head;  // per lane; see alltoallv.hpp
   std::array<Slices, kCollectives> slices;
 
   void set_slices(std::initializer_list<Collective> collectives, Slices limits) {
@@ -88,7 +87,6 @@ inline Setting host_setting(std::uint32_t ranks, std::uint32_t lanes = 1) {
                 .flash_lanes = 1,
                 .stream_lane_bytes = 512 * kKiB,
                 .relays_broadcast = false,
-                .uneven_head = 64,
                 .slices = {}};
   // A copy is fastest in long runs, and a reduction while its slots stay in the L2 cache beside the data.
   tuning.slices.fill({std::min(32 * kKiB, box), box});
@@ -125,7 +123,6 @@ inline Setting device_setting(std::uint32_t ranks, const GpuBudget& gpu) {
                 .flash_lanes = lanes,
                 .stream_lane_bytes = 4 * kKiB,
                 .relays_broadcast = true,
-                .uneven_head = 4 * kKiB / boxes,
                 .slices = {}};
 
   if (ranks == 1 || gpu.config.zero_copy_mb == 0) tuning.thresholds.never_direct = kAny;
