@@ -16,7 +16,7 @@ namespace yali::detail::cuda {
 /// Calls visit(range) for each range of `recv` that this lane should have written.
 template <class Visit>
 __device__ __forceinline__ void each_output(const Link& link, const Range* parts, Visit visit) {
-  // A lane that fails in an alltoallv may not have learnt which tails are its own.
+  // A lane that fails in an alltoallv may not have learnt what is its own of the long parts.
   const bool is_uneven = link.task->fingerprint.collective == Collective::kAlltoallv;
   const Range share = is_uneven ? Range{0, link.task->bytes} : link.share();
   if (reduces(link.task->fingerprint.collective)) {
@@ -40,7 +40,6 @@ inline __device__ __noinline__ void end_in_failure(const Launch& launch) {
     if (launch.norm.row_bytes == 0) return;
     fill_with_nans(launch.norm.new_residual + range.offset, range.bytes, threadIdx.x, kBlockThreads);
   });
-  __syncwarp();
   if (threadIdx.x == kMovers) hold_stream(link.seat->mailbox->alarms);
 }
 

@@ -16,8 +16,9 @@ struct Greeting {
   [[nodiscard]] YALI_SHARED bool matches(const Fingerprint& fingerprint) const {
     const auto mine = bits_as<Greeting>(fingerprint);
     constexpr std::uint64_t kType = std::uint64_t{0xff} << 8 * (offsetof(Fingerprint, type) - sizeof(words[0]));
-    return words[0] == mine.words[0] &&
-           ((words[1] ^ mine.words[1]) & ~(reduces(fingerprint.collective) ? 0 : kType)) == 0;
+    // Without a branch, since kernels poll with it.
+    const std::uint64_t compared = reduces(fingerprint.collective) ? ~std::uint64_t{0} : ~kType;
+    return ((words[0] ^ mine.words[0]) | ((words[1] ^ mine.words[1]) & compared)) == 0;
   }
 };
 
