@@ -207,8 +207,12 @@ def test_a_program_is_ended_only_if_it_is_stuck_and_never_reads_the_output(tmp_p
     """They run side by side, since most take ten seconds."""
     pairs = [start_pair(ending, tmp_path / str(index)) for index, ending in enumerate(ENDINGS)]
     results = finish([process for pair in pairs for process in pair])[::2]
-    for (ending, (status, text)), (output, actual) in zip(ENDINGS.items(), results, strict=True):
-        assert actual == status and text in output and "read " not in output, f"{ending}\n{actual}: {output}"
+    wrong = [
+        f"{ending}\n{actual}: {output}"
+        for (ending, (status, text)), (output, actual) in zip(ENDINGS.items(), results, strict=True)
+        if actual != status or text not in output or "read " in output
+    ]
+    assert not wrong, "\n".join(wrong)
 
 
 def test_a_rank_may_destroy_its_group_and_exit_behind_a_replay(tmp_path):

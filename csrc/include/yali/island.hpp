@@ -55,7 +55,8 @@ class Island {
   Island& operator=(const Island&) = delete;
   ~Island() {
     close();
-    verdict_.mark_let_go();
+    // A stream that is still held was not let go: Python drops its groups as it ends.
+    if (!HeldStreams::any()) verdict_.mark_let_go();
   }
 
   /// Later set-ups need nothing outside the island.

@@ -4,8 +4,11 @@
 #include <functional>
 #include <list>
 #include <mutex>
+#include <optional>
+#include <set>
 
 #include "yali/cuda/runtime.hpp"
+#include "yali/health/held_streams.hpp"
 
 namespace yali::detail::cuda {
 
@@ -18,13 +21,8 @@ class Leases {
     return leases;
   }
 
-  void grant(std::function<bool()> has_expired, std::shared_ptr<void> resource) {
-    const std::lock_guard lock(mutex_);
-    leases_.push_back({std::move(has_expired), std::move(resource)});
-  }
-
   void grant(Event until, std::shared_ptr<void> resource) {
-    grant([event = std::make_shared<Event>(std::move(until))] { return has_passed(*event); }, std::move(resource));
+    add({[event = std::make_shared<Event>(std::move(until))] { return has_passed(*event); }, std::move(resource)});
   }
 
   /// CUDA says when a graph and its launches are gone, but forbids freeing anything in that callback. So the graph
@@ -38,7 +36,9 @@ class Leases {
     check(cudaUserObjectCreate(&object, held.get(), drop, 1, cudaUserObjectNoDestructorSync), "attach to the graph");
     static_cast<void>(held.release());
     check(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove), "attach to the graph");
-    grant([weak = std::weak_ptr(token)] { return weak.expired(); }, std::move(resource));
+    add({[weak = std::weak_ptr(token)] { return weak.expired(); }, std::move(resource), current_device()});
+    // After CUDA's own handlers are in place, so that it runs before them.
+    [[maybe_unused]] static const int awaits_at_exit = on_exit(await_replays, nullptr);
   }
 
   void release_expired() {
@@ -53,8 +53,28 @@ class Leases {
   struct Lease {
     std::function<bool()> has_expired;
     std::shared_ptr<void> resource;
+    std::optional<int> gpu_of_graph = std::nullopt;
   };
 
+  void add(Lease lease) {
+    const std::lock_guard lock(mutex_);
+    leases_.push_back(std::move(lease));
+  }
+
+  /// An exit would cut short a replay that the peers wait for, and only the whole device can be asked for its end.
+  static void await_replays(int status, void* /*argument*/) {
+    Leases& self = all();
+    if (status != 0 || self.generation_ != Process::self().generation() || HeldStreams::any()) return;
+    std::set<int> gpus;
+    std::unique_lock lock(self.mutex_);
+    for (const Lease& lease : self.leases_) {
+      if (lease.gpu_of_graph && !lease.has_expired()) gpus.insert(*lease.gpu_of_graph);
+    }
+    lock.unlock();
+    for (const int gpu : gpus) release_on(gpu, cudaDeviceSynchronize);
+  }
+
+  unsigned generation_ = Process::self().generation();
   std::mutex mutex_;
   std::list<Lease> leases_;
 };
