@@ -15,7 +15,7 @@ namespace yali_torch {
 
 class TorchNetwork final : public yali::detail::Network {
  public:
-  /// The bootstrap lives until connect() has returned.
+  /// The group that owns this owns the bootstrap too.
   explicit TorchNetwork(const StoreBootstrap& bootstrap)
       : bootstrap_(bootstrap), rank_(bootstrap.rank()), size_(bootstrap.size()) {}
 
@@ -25,8 +25,7 @@ class TorchNetwork final : public yali::detail::Network {
   [[nodiscard]] bool takes_threads() const override { return true; }
 
   void connect(yali::detail::Timeout timeout) override {
-    store_ = bootstrap_.own_store();
-    bulletin_ = std::make_unique<Bulletin>(store_);
+    bulletin_ = std::make_unique<Bulletin>(bootstrap_.own_store());
     gloo_ = ask<BackendPtr>("make_gloo", part_of_store("gloo"), rank_, size_, timeout);
   }
 
@@ -107,11 +106,10 @@ class TorchNetwork final : public yali::detail::Network {
   }
 
   [[nodiscard]] c10::intrusive_ptr<c10d::Store> part_of_store(const std::string& name) const {
-    return c10::make_intrusive<c10d::PrefixStore>(name, store_);
+    return c10::make_intrusive<c10d::PrefixStore>(name, bootstrap_.own_store());
   }
 
   const StoreBootstrap& bootstrap_;
-  c10::intrusive_ptr<c10d::Store> store_;
   int rank_;
   int size_;
   std::unique_ptr<Bulletin> bulletin_;
