@@ -88,6 +88,7 @@ TEST(Messages, NoTwoTagsAreAlike) {
   for (int bit = 14; bit < 31; ++bit) tags.insert(tags.end(), {1 << bit, (1 << bit) - 1, (1 << bit) - 2, -(1 << bit)});
   std::vector<int> received(tags.size());
   std::vector<Message> batch;
+  batch.reserve(2 * tags.size());
   for (const int& tag : tags) batch.push_back(send_to(neighbour(1), std::span(&tag, 1), tag));
   for (std::size_t i = tags.size(); i-- > 0;)
     batch.push_back(recv_from(neighbour(-1), std::span(&received[i], 1), tags[i]));
@@ -112,7 +113,8 @@ TEST(Types, RanksThatOnlyMoveBytesMayDifferInThem) {
     std::vector<float> floats(4, 1);
     std::vector<std::uint16_t> halves(8);
     world().rank() == 0 ? broadcast(world(), floats, 0, {.tag = tag}) : broadcast(world(), halves, 0, {.tag = tag});
-    EXPECT_TRUE(world().rank() == 0 || std::memcmp(halves.data(), floats.data(), 16) == 0);
+    EXPECT_TRUE(world().rank() == 0 ||
+                halves == std::vector<std::uint16_t>({0, 0x3f80, 0, 0x3f80, 0, 0x3f80, 0, 0x3f80}));
   }
 }
 

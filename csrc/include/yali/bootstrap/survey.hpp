@@ -83,9 +83,7 @@ inline Islands find_islands(Meeting& everyone, const std::vector<Identity>& iden
     }
     return list;
   });
-  const auto reaches = [&](int from, int to) {
-    return reached[from].find(" " + std::to_string(to) + " ") != std::string::npos;
-  };
+  const auto reaches = [&](int from, int to) { return reached[from].find(join(" ", to, " ")) != std::string::npos; };
   std::vector<Islands::Members> lists;
   for (int rank = 0; rank < everyone.size(); ++rank) {
     const auto found = std::ranges::find_if(lists, [&](const Islands::Members& members) {

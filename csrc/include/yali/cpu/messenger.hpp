@@ -12,6 +12,7 @@
 #include <list>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #include "yali/cpu/channels.hpp"
 #include "yali/cpu/matching.hpp"

@@ -18,6 +18,7 @@ struct Envelope {
   std::int64_t tag = 0;
 
   bool operator==(const Envelope&) const = default;
+  // NOLINTNEXTLINE(modernize-use-nullptr): the 0 is in code that the compiler writes
   std::strong_ordering operator<=>(const Envelope&) const = default;
 };
 

@@ -7,6 +7,7 @@
 #include <functional>
 #include <list>
 #include <map>
+#include <utility>
 
 #include "yali/health/process.hpp"
 #include "yali/health/tasks.hpp"

@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <future>
 #include <list>
+#include <utility>
 
 #include "yali/island.hpp"
 #include "yali/islands/network_messages.hpp"

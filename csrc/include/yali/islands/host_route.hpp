@@ -63,12 +63,12 @@ class HostRoute final : Means {
   }
 
   void compare_lengths(std::span<const Transfer> planned) override {
-    std::vector<std::size_t> lengths;
-    lengths.reserve(planned.size());
-    std::vector<Transfer> transfers;
-    for (const Transfer& transfer : planned)
-      transfers.push_back(
-          {transfer.sends, transfer.peer, {}, bytes_at(&lengths.emplace_back(transfer.bytes)), sizeof(std::size_t)});
+    std::vector<std::size_t> lengths(planned.size());
+    std::vector<Transfer> transfers(planned.begin(), planned.end());
+    for (std::size_t i = 0; i < planned.size(); ++i) {
+      lengths[i] = std::exchange(transfers[i].bytes, sizeof(std::size_t));
+      transfers[i].data = bytes_at(&lengths[i]);
+    }
     cross(transfers);
     for (std::size_t i = 0; i < planned.size(); ++i) {
       if (lengths[i] != planned[i].bytes)
