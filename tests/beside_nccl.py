@@ -17,7 +17,7 @@ STEPS, WIDTH, ROWS = 200, 256, 4096
 
 
 def train(model, batches, between=lambda: None):
-    optimizer, losses = torch.optim.SGD(model.parameters(), 0.5), []
+    optimizer, losses = torch.optim.SGD(model.parameters(), 4), []
     for step in range(STEPS):
         batch = batches[step % len(batches)]
         optimizer.zero_grad()

@@ -66,6 +66,12 @@ def make_model():
     return torch.nn.Sequential(torch.nn.Linear(256, 1024), torch.nn.Tanh(), torch.nn.Linear(1024, 256))
 
 
+def _shorten_timeout(trial):
+    """Once the ranks have started up, which takes each its own time."""
+    if trial.fault == "stopped":
+        dist.group.WORLD._get_backend(torch.device("cuda"))._set_default_timeout(TIMEOUT)
+
+
 def _training(trial, rank, folder):
     model = make_model().cuda()
     wrapped, optimizer = torch.nn.parallel.DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0.1)
@@ -89,6 +95,8 @@ def _training(trial, rank, folder):
 
 def _replaying(trial, rank, folder):
     tensor = torch.zeros(1000, dtype=torch.int32, device="cuda")
+    dist.all_reduce(tensor)
+    _shorten_timeout(trial)  # a graph keeps the timeout that it was captured with
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         dist.all_reduce(tensor)
     for step in range(1, 1000):
@@ -107,8 +115,8 @@ def _rank(trial, rank, folder):
     try:
         before = time.monotonic()
         for step, _ in enumerate((_replaying if trial.loop == "replay" else _training)(trial, rank, folder)):
-            if step == 2 and trial.fault == "stopped":
-                dist.group.WORLD._get_backend(torch.device("cuda"))._set_default_timeout(TIMEOUT)
+            if step == 2:
+                _shorten_timeout(trial)
             if (step, rank) == (trial.step, trial.victim):
                 _strike(trial, trial.phase * (time.monotonic() - before))
             before = time.monotonic()

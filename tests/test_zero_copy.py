@@ -453,6 +453,8 @@ def _limits(rank, size, device):
     tensors = [torch.empty(4 * MIB, device=device) for _ in range(3)]
     for megabytes, mapped in ((0, 0), (40, 32 * MIB)):
         group = group_with("YALI_ZERO_COPY_MB", str(megabytes))
+        if mapped:
+            until_direct(functools.partial(summed, tensors[0], group), group)
         for _ in range(10):
             for tensor in tensors:
                 summed(tensor, group)

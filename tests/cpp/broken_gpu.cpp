@@ -2,6 +2,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
+#include <execinfo.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -26,7 +27,7 @@ Function* real(Function* /*like*/, const char* name) {
 #define QUOTED(name) #name
 #define REAL(function) real(function, QUOTED(function))
 #define DRIVER(function) \
-  reinterpret_cast<decltype(function)*>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), QUOTED(function)))
+  reinterpret_cast<decltype(&(function))>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), QUOTED(function)))
 
 /// The latest workspace, which is like the peers'.
 thread_local CUmemAllocationProp workspace{};
@@ -48,11 +49,17 @@ CUresult import_memory(CUmemGenericAllocationHandle* handle, void* shared, CUmem
   return DRIVER(cuMemImportFromShareableHandle)(handle, shared, type);
 }
 
+/// PyTorch's guards ask, and select their GPU only if it is not GPU 0.
+thread_local bool has_asked_for_gpu = false;
+
 template <class Function>
 Function* with_context(Function* function) {
   CUcontext context = nullptr;
-  if (has_fault("not_gpu_0") && (DRIVER(cuCtxGetCurrent)(&context) != CUDA_SUCCESS || context == nullptr)) {
+  if (has_fault("not_gpu_0") && !has_asked_for_gpu &&
+      (DRIVER(cuCtxGetCurrent)(&context) != CUDA_SUCCESS || context == nullptr)) {
     std::fputs("a thread without a context used the runtime\n", stderr);
+    void* frames[32];
+    backtrace_symbols_fd(frames, backtrace(frames, 32), STDERR_FILENO);
     std::abort();
   }
   return function;
@@ -69,6 +76,11 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
   if (std::strcmp(name, "cuMemCreate") == 0) *function = reinterpret_cast<void*>(create_memory);
   if (std::strcmp(name, "cuMemImportFromShareableHandle") == 0) *function = reinterpret_cast<void*>(import_memory);
   return result;
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  has_asked_for_gpu = true;
+  return REAL(cudaGetDevice)(device);
 }
 
 // On a thread without a context, these would make one on GPU 0, which need not be the rank's.
