@@ -11,12 +11,13 @@ run:
 	@$(PREPARE)
 	$(BIN)/python tools/run_example.py $(ARGS)
 
-test: test-cpp test-python
+test: test-python test-cpp
 
 test-cpp:
 	@command -v mpirun >/dev/null || echo "The MPI tests need Open MPI: apt-get install libopenmpi-dev openmpi-bin"
 	@$(PREPARE) cmake
-	cmake -S . -B build/cpp -G Ninja -DYALI_TESTS=ON
+	@mkdir -p build/cpp
+	flock build/cpp cmake -S . -B build/cpp -G Ninja -DYALI_TESTS=ON
 	cmake --build build/cpp
 	$(BIN)/python tools/with_mps.py ctest --test-dir build/cpp --output-on-failure
 

@@ -11,8 +11,30 @@ from torch.utils import cpp_extension
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def tidy(path: Path, flags: list[str]) -> bool:
-    result = subprocess.run(["clang-tidy", "--quiet", path, "--", *flags], capture_output=True, text=True, check=False)
+def units() -> list[list[Path]]:
+    """Most of a file's time goes on the library's headers, so files that can be compiled as one are checked as one."""
+    backend = sorted(ROOT.glob("csrc/torch/*.cpp"))
+    forks = ROOT / "csrc/torch/forks.cpp"  # it includes Python's internal headers
+    tests = sorted(ROOT.glob("tests/cpp/*_test.cpp"))
+    on_gpu = [path for path in tests if path.stem in ("gpu_test", "kernel_test", "one_process_test")]
+    on_host = [path for path in tests if path not in on_gpu] + [ROOT / "tests/cpp/wrong_types.cpp"]
+    on_gpu += [ROOT / "csrc/include/yali/cuda/order.hpp", ROOT / "csrc/include/yali/cuda/zero_copy.hpp"]
+    together = [[path for path in backend if path != forks], [*on_host, ROOT / "tests/cpp/mpi_main.cpp"], on_gpu]
+    others = [path for folder in ("tests/cpp", "examples", "benchmarks") for path in ROOT.glob(f"{folder}/*.cpp")]
+    return together + [[path] for path in [forks, *others] if not any(path in unit for unit in together)]
+
+
+def tidy(unit: list[Path], flags: list[str]) -> bool:
+    command = [
+        "clang-tidy",
+        "--quiet",
+        "--checks=-bugprone-suspicious-include",
+        str(unit[-1]),
+        "--",
+        *flags,
+        *(f"-include{path}" for path in unit[:-1]),
+    ]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout, result.stderr, flush=True)
     return result.returncode == 0
@@ -20,18 +42,15 @@ def tidy(path: Path, flags: list[str]) -> bool:
 
 def main() -> int:
     flags = ["-xc++", "-std=c++20", f"-I{ROOT}/csrc/include", "-DTORCH_EXTENSION_NAME=_C", "-DOMPI_SKIP_MPICXX"]
-    files = [*ROOT.glob("csrc/torch/*.cpp"), *ROOT.glob("tests/cpp/*.cpp")]
-    files += [*ROOT.glob("examples/*.cpp"), *ROOT.glob("benchmarks/*.cpp")]
     system = [*cpp_extension.include_paths(), sysconfig.get_path("include")]
     system += subprocess.check_output(["mpicxx", "--showme:incdirs"], text=True).split()
     system.append("/usr/include/trilinos")
     if cpp_extension.CUDA_HOME:
         system.append(f"{cpp_extension.CUDA_HOME}/include")
-        files += [ROOT / "csrc/include/yali/cuda/order.hpp", ROOT / "csrc/include/yali/cuda/zero_copy.hpp"]
         flags.append("-DYALI_WITH_CUDA")
     flags += [f"-isystem{folder}" for folder in system]
     with ThreadPoolExecutor() as pool:
-        passed = list(pool.map(lambda path: tidy(path, flags), files))
+        passed = list(pool.map(lambda unit: tidy(unit, flags), units()))
     return 0 if all(passed) else 1
 
 

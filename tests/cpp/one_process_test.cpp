@@ -1,5 +1,5 @@
 // The communicator of one process, with one GPU named several times.
-#define YALI_TEST_ON_GPU
+#define YALI_TEST_ON_GPU 1
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 

@@ -10,13 +10,15 @@ function(mpi_program name)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE yali::yali MPI::MPI_CXX)
   target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1 -Wall -Wextra>)
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON) # or each file would compile the whole library again
 endfunction()
 
 function(mpi_test name)
   foreach(ranks IN LISTS ARGN)
     add_test(NAME ${name}.${ranks}_ranks
              COMMAND ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe -n ${ranks} $<TARGET_FILE:${name}>)
-    set_tests_properties(${name}.${ranks}_ranks PROPERTIES TIMEOUT 300 SKIP_REGULAR_EXPRESSION "needs a CUDA GPU")
+    set_tests_properties(${name}.${ranks}_ranks PROPERTIES TIMEOUT 300 SKIP_REGULAR_EXPRESSION "needs a CUDA GPU"
+                                                           RUN_SERIAL ON)
   endforeach()
 endfunction()
 
@@ -29,7 +31,8 @@ function(islands_test name labels filter)
   list(POP_BACK command)
   list(JOIN labels "" layout)
   add_test(NAME ${name}.islands_${layout} COMMAND ${command})
-  set_tests_properties(${name}.islands_${layout} PROPERTIES TIMEOUT 300 SKIP_REGULAR_EXPRESSION "needs a CUDA GPU")
+  set_tests_properties(${name}.islands_${layout} PROPERTIES TIMEOUT 300 SKIP_REGULAR_EXPRESSION "needs a CUDA GPU"
+                                                            RUN_SERIAL ON)
 endfunction()
 
 add_library(mpi_main OBJECT mpi_main.cpp)
