@@ -41,7 +41,7 @@ def choose_architectures() -> None:
 
 
 def extension() -> Extension:
-    sources = ["csrc/torch/forks.cpp", "csrc/torch/module.cpp", "csrc/torch/process_group.cpp"]
+    sources = ["csrc/torch/forks.cpp", "csrc/torch/module.cpp"]
     flags = ["-std=c++20", "-O3"]
     options = {
         "include_dirs": [str(ROOT / "csrc/include")],
@@ -70,7 +70,7 @@ class BuildAndRecord(cpp_extension.BuildExtension):
 
 
 def version() -> str:
-    return (ROOT / "csrc/include/yali/version.hpp").read_text(encoding="utf-8").split('"')[1]
+    return (ROOT / "csrc/include/yali/core/version.hpp").read_text(encoding="utf-8").split('"')[1]
 
 
 if tuple(int(part) for part in torch.__version__.split(".")[:2]) < OLDEST_TORCH:

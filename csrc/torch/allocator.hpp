@@ -4,7 +4,7 @@
 #ifdef YALI_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
 
-#include <yali/zero_copy/segment_cache.hpp>
+#include <yali/cuda/memory/handle_cache.hpp>
 #endif
 
 namespace yali_torch {
@@ -17,9 +17,9 @@ inline void watch_cuda_allocator() {
   [[maybe_unused]] static const bool is_watched = [] {
     if (allocator::name() != "native") return false;  // the others have no trace
     allocator::attachAllocatorTraceTracker([](const c10::CachingDeviceAllocator::TraceEntry& entry) {
-      using yali::detail::SegmentCache;
-      if (entry.action_ == entry.SEGMENT_ALLOC) SegmentCache::note_allocation();
-      if (entry.action_ == entry.SEGMENT_FREE) SegmentCache::release_before_free(std::bit_cast<void*>(entry.addr_));
+      using yali::detail::HandleCache;
+      if (entry.action_ == entry.SEGMENT_ALLOC) HandleCache::note_allocation();
+      if (entry.action_ == entry.SEGMENT_FREE) HandleCache::release_before_free(std::bit_cast<void*>(entry.addr_));
     });
     return true;
   }();

@@ -3,7 +3,7 @@
 
 #include <c10/util/Exception.h>
 
-#include <yali/error.hpp>
+#include <yali/core/error.hpp>
 
 namespace yali_torch {
 
@@ -16,6 +16,16 @@ auto with_torch_errors(Body body) {
     C10_THROW_ERROR(ValueError, error.what());
   } catch (const yali::Error& error) {
     C10_THROW_ERROR(DistBackendError, error.what());
+  }
+}
+
+/// The same for one that has been caught, or for null.
+inline std::exception_ptr as_torch_error(const std::exception_ptr& error) {
+  try {
+    if (error) with_torch_errors([&] { std::rethrow_exception(error); });
+    return nullptr;
+  } catch (const std::exception&) {
+    return std::current_exception();
   }
 }
 

@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include <csignal>
-#include <yali/health/process.hpp>
+#include <yali/control/process_state.hpp>
 
 namespace yali_torch {
 
@@ -24,7 +24,7 @@ class Interrupts {
     if (!is_plain || action.sa_handler == on_signal) return;
     pythons_handler = std::exchange(action.sa_handler, on_signal);
     sigaction(SIGINT, &action, nullptr);
-    yali::detail::Process::self().interrupt_hook = is_unanswered;
+    yali::detail::ProcessState::get().interrupt_hook = is_unanswered;
   }
 
   /// A call from the main thread shows that Python has run, and so has seen any earlier Ctrl-C.
@@ -33,7 +33,7 @@ class Interrupts {
   }
 
   /// For Python's exit.
-  static void stop() { yali::detail::Process::self().interrupt_hook = nullptr; }
+  static void stop() { yali::detail::ProcessState::get().interrupt_hook = nullptr; }
 
  private:
   static constexpr std::int64_t kQuiet = 0;

@@ -1,2 +1,3 @@
-// Including the library under nvcc compiles its kernels and makes them available to the whole extension.
+// Including these under nvcc compiles their kernels, and makes them available to the whole extension.
+#include <yali/ops/rms_norm/kernel.cuh>
 #include <yali/yali.hpp>

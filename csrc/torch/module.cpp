@@ -1,14 +1,11 @@
 // The Python module yali_torch._C.
 #include <pybind11/chrono.h>
-#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/csrc/utils/pybind.h>
-#include <torch/library.h>
-
-#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include "forks.hpp"
 #include "interrupts.hpp"
 #include "process_group.hpp"
+#include "rms_norm.hpp"
 
 namespace py = pybind11;
 
@@ -16,26 +13,12 @@ using yali_torch::ProcessGroupYali;
 
 namespace {
 
-/// The group may have any backend.
-yali_torch::Normalised all_reduce_rms_norm(const at::Tensor& x, const at::Tensor& residual, const at::Tensor& weight,
-                                           double eps, const std::string& group_name) {
-  const yali_torch::NormArguments given{x, residual, weight, eps};
-  given.check();
-  const auto group = c10d::resolve_process_group(group_name);
-  auto* backend = dynamic_cast<ProcessGroupYali*>(group->getBackend(x.device().type()).get());
-  if (backend != nullptr && given.suit_the_kernel() && backend->is_one_island_on(x.device()))
-    return backend->all_reduce_rms_norm(given);
-
-  yali_torch::Tensors sum{x.clone(at::MemoryFormat::Contiguous)};
-  c10d::AllreduceOptions options;
-  options.asyncOp = false;
-  if (const auto work = group->allreduce(sum, options)) work->wait();
-  return given.after(sum[0]);
-}
-
 py::dict describe_usage(ProcessGroupYali& group, bool on_gpu) {
   using namespace py::literals;
-  const yali::detail::Usage usage = group.usage(on_gpu ? at::kCUDA : at::kCPU);
+  const yali::detail::Usage usage = yali_torch::with_torch_errors([&] {
+    const auto released = yali_torch::without_gil();
+    return group.comm->usage(on_gpu);
+  });
   const bool has_path = !usage.path.empty();
   py::dict entries("path"_a = has_path ? py::object(py::str(usage.path)) : py::none(),
                    "why"_a = has_path ? usage.why : "the first call will look for one", "islands"_a = usage.islands,
@@ -49,15 +32,6 @@ py::dict describe_usage(ProcessGroupYali& group, bool on_gpu) {
 }
 
 }  // namespace
-
-TORCH_LIBRARY(yali, library) {
-  library.set_python_module("yali_torch._rms_norm");
-  library.def(
-      "all_reduce_rms_norm(Tensor x, Tensor residual, Tensor weight, float eps, str group_name) -> (Tensor, Tensor)",
-      {at::Tag::pt2_compliant_tag});
-  library.impl("all_reduce_rms_norm", c10::DispatchKey::CompositeExplicitAutograd, all_reduce_rms_norm);
-  library.impl("all_reduce_rms_norm", c10::DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback());
-}
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   yali_torch::unlock_thread_list_in_forks();
@@ -76,7 +50,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   group.def("_usage", describe_usage, py::arg("on_gpu"));
   // PyTorch calls it on the ranks outside a new group, which NCCL needs and Yali does not.
   group.def("perform_nocolor_split", [](ProcessGroupYali& /*group*/, const py::object& /*device*/) {});
-  group.def("_check", &ProcessGroupYali::check);
+  group.def("_check",
+            [](ProcessGroupYali& self) { yali_torch::with_torch_errors([&] { self.comm->health().check(); }); });
   // One backend serves both devices, so only the caller knows which a batch of messages is for.
   group.def_property_readonly("supports_coalescing", [](ProcessGroupYali& self) {
     const py::object device = py::module_::import("sys").attr("_getframe")().attr("f_locals").attr("get")("device");

@@ -1,17 +1,16 @@
 // A barrier in which rank 0 takes attendance, and tells everyone who was missing.
 #pragma once
 
-#include <future>
-#include <yali/group.hpp>
+#include <yali/comm/communicator.hpp>
 
 namespace yali_torch {
 
 class MonitoredBarrier {
  public:
-  explicit MonitoredBarrier(yali::detail::Group& comm) : comm_(comm) {}
+  explicit MonitoredBarrier(yali::detail::Communicator& comm) : comm_(comm) {}
 
   void pass(std::chrono::milliseconds timeout, bool name_all) {
-    comm_.check_usable();
+    comm_.health().check_usable();
     const Sheet absent = comm_.rank() == 0 ? take_attendance(timeout) : report();
     std::vector<int> missing;
     for (int rank = 0; rank < comm_.size(); ++rank) {
@@ -36,45 +35,44 @@ class MonitoredBarrier {
 
   Sheet take_attendance(std::chrono::milliseconds timeout) {
     const auto deadline = std::chrono::steady_clock::now() + yali::detail::bounded(timeout);
-    std::vector<std::future<Sheet>> arrivals;
+    std::vector<yali::Request> arrivals(comm_.size());
     // The deadline is kept here, because the messenger's would end the group before the others are told.
-    for (int peer = 1; peer < comm_.size(); ++peer) arrivals.push_back(post(false, peer, {}, std::chrono::years(100)));
-    Sheet absent(comm_.size());
+    for (int peer = 1; peer < comm_.size(); ++peer)
+      arrivals[peer] = post(false, peer, nullptr, std::chrono::years(100));
+    const auto absent = std::make_shared<Sheet>();
+    for (yali::Request& arrival : arrivals)
+      absent->push_back(
+          arrival.wait_for(std::chrono::ceil<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now()))
+              ? 0
+              : 1);
     for (int peer = 1; peer < comm_.size(); ++peer) {
-      std::future<Sheet>& arrival = arrivals[peer - 1];
-      if (arrival.wait_until(deadline) == std::future_status::ready) {
-        arrival.get();
-      } else {
-        absent[peer] = 1;
-      }
+      if ((*absent)[peer] == 0) post(true, peer, absent).wait();
     }
-    for (int peer = 1; peer < comm_.size(); ++peer) {
-      if (absent[peer] == 0) post(true, peer, absent, comm_.timeout()).get();
-    }
-    return absent;
+    return *absent;
   }
 
   Sheet report() {
+    const auto absent = std::make_shared<Sheet>(comm_.size());
     // Posted first, because across islands a send lasts until its receive is there, and rank 0 may abort right after.
-    std::future<Sheet> answer = post(false, 0, Sheet(comm_.size()), comm_.timeout());
-    post(true, 0, {}, comm_.timeout()).get();
-    return answer.get();
+    yali::Request answer = post(false, 0, absent);
+    post(true, 0, nullptr).wait();
+    answer.wait();
+    return *absent;
   }
 
   /// Sends the sheet, or receives into it.
-  std::future<Sheet> post(bool sends, int peer, Sheet sheet, yali::detail::Timeout timeout) {
-    const auto state = std::make_shared<std::pair<Sheet, std::promise<Sheet>>>();
-    state->first = std::move(sheet);
-    std::future<Sheet> future = state->second.get_future();
-    const yali::detail::Transfer transfer{
-        sends, peer, {"monitored_barrier()"}, yali::detail::bytes_at(state->first.data()), state->first.size()};
-    comm_.post({&transfer, 1}, {timeout}, [state](const std::exception_ptr& error) {
-      error ? state->second.set_exception(error) : state->second.set_value(state->first);
-    });
-    return future;
+  yali::Request post(bool sends, int peer, const std::shared_ptr<Sheet>& sheet,
+                     std::optional<std::chrono::milliseconds> timeout = {}) {
+    const yali::detail::Transfer transfer{sends,
+                                          peer,
+                                          {"monitored_barrier()"},
+                                          sheet ? yali::detail::bytes_at(sheet->data()) : nullptr,
+                                          sheet ? sheet->size() : 0};
+    return comm_.enqueue({&transfer, 1},
+                         {.async = true, .timeout = timeout, .on_done = [kept = sheet](const auto& /*error*/) {}});
   }
 
-  yali::detail::Group& comm_;
+  yali::detail::Communicator& comm_;
 };
 
 }  // namespace yali_torch

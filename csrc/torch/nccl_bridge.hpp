@@ -2,28 +2,30 @@
 #pragma once
 
 #include <ATen/ops/from_blob.h>
+#include <c10/core/StreamGuard.h>
 
 #include <future>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
-#include <yali/islands/network.hpp>
+#include <yali/net/network.hpp>
+
+#include "streams.hpp"
 
 namespace yali_torch {
 
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 
 /// The transfer's memory, which the tensor does not own.
-inline std::vector<at::Tensor> borrow(const yali::detail::Transfer& transfer, c10::Device device) {
+inline std::vector<at::Tensor> as_tensor(const yali::detail::Transfer& transfer, c10::Device device) {
   return {at::for_blob(transfer.data, {static_cast<std::int64_t>(transfer.bytes)})
               .options(at::dtype(at::kByte).device(device))
               .target_device(device)
               .make_tensor()};
 }
 
-/// The stream of a call is always PyTorch's current one, which is the one that the backend follows.
 class NcclBridge final : public yali::detail::GpuBridge {
  public:
   NcclBridge(BackendPtr backend, int device)
-      : backend_(std::move(backend)), connected_(in_background([backend = backend_, device] {
+      : backend_(std::move(backend)), connected_(yali::detail::run_detached([backend = backend_, device] {
           backend->eagerConnectSingleDevice({at::kCUDA, static_cast<c10::DeviceIndex>(device)});
         })) {}
   NcclBridge(const NcclBridge&) = delete;
@@ -43,12 +45,14 @@ class NcclBridge final : public yali::detail::GpuBridge {
   void start(std::span<const yali::detail::Transfer> transfers, yali::detail::Gpu gpu) override {
     const c10::Device device(at::kCUDA, static_cast<c10::DeviceIndex>(gpu.device));
     work_ = nullptr;
+    stream_ = SideStreams::find(gpu.stream, device);
+    const c10::OptionalStreamGuard on_its_stream(stream_);  // the one that the backend follows
     if (std::ranges::all_of(transfers, [](const auto& transfer) { return transfer.bytes == 0; })) return;
     backend_->startCoalescing();
     try {
       for (const yali::detail::Transfer& transfer : transfers) {
         if (transfer.bytes == 0) continue;
-        std::vector<at::Tensor> bytes = borrow(transfer, device);
+        std::vector<at::Tensor> bytes = as_tensor(transfer, device);
         transfer.sends ? backend_->send(bytes, transfer.peer, 0) : backend_->recv(bytes, transfer.peer, 0);
       }
     } catch (const std::exception&) {
@@ -63,6 +67,7 @@ class NcclBridge final : public yali::detail::GpuBridge {
   }
 
   void join() override {
+    const c10::OptionalStreamGuard on_its_stream(stream_);
     if (work_) std::exchange(work_, nullptr)->synchronize();
   }
 
@@ -70,18 +75,10 @@ class NcclBridge final : public yali::detail::GpuBridge {
   void abort() override { end(&c10d::Backend::abort); }
 
  private:
-  /// For what can wait for a peer without a deadline.
-  template <class Body>
-  static std::shared_future<void> in_background(Body body) {
-    std::packaged_task<void()> task(std::move(body));
-    std::shared_future<void> ended = task.get_future();
-    std::thread([task = std::move(task)]() mutable { task(); }).detach();
-    return ended;
-  }
-
+  /// In the background, like connecting, since both can wait for a peer without a deadline.
   void end(void (c10d::Backend::*way)()) {
     std::call_once(ending_, [&] {
-      ended_ = in_background([backend = backend_, connected = connected_, way] {
+      ended_ = yali::detail::run_detached([backend = backend_, connected = connected_, way] {
         connected.wait();
         ((*backend).*way)();
       });
@@ -91,6 +88,7 @@ class NcclBridge final : public yali::detail::GpuBridge {
   BackendPtr backend_;
   std::shared_future<void> connected_;
   c10::intrusive_ptr<c10d::Work> work_;
+  std::optional<c10::Stream> stream_;
   std::once_flag ending_;
   std::shared_future<void> ended_;
 };

@@ -7,9 +7,9 @@
 
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
-#include "bulletin.hpp"
 #include "nccl_bridge.hpp"
 #include "store_bootstrap.hpp"
+#include "store_broadcast.hpp"
 
 namespace yali_torch {
 
@@ -25,24 +25,24 @@ class TorchNetwork final : public yali::detail::Network {
   [[nodiscard]] bool takes_threads() const override { return true; }
 
   void connect(yali::detail::Timeout timeout) override {
-    bulletin_ = std::make_unique<Bulletin>(bootstrap_.own_store());
+    broadcast_ = std::make_unique<StoreBroadcast>(bootstrap_.own_store());
     gloo_ = ask<BackendPtr>("make_gloo", part_of_store("gloo"), rank_, size_, timeout);
   }
 
   void close() override {
-    if (bulletin_) bulletin_->close();
+    if (broadcast_) broadcast_->close();
     const std::lock_guard lock(mutex_);
     gloo_ = nullptr;
   }
 
-  std::unique_ptr<yali::detail::Passage> start(const yali::detail::Transfer& transfer) override {
+  std::unique_ptr<yali::detail::NetRequest> start(const yali::detail::Transfer& transfer) override {
     const std::lock_guard lock(mutex_);
     if (!gloo_) throw yali::AbortError("the group was destroyed");
-    return std::make_unique<GlooPassage>(*gloo_, transfer);
+    return std::make_unique<GlooRequest>(*gloo_, transfer);
   }
 
-  void announce(const std::string& failure) override { bulletin_->announce(failure); }
-  std::optional<std::string> listen() override { return bulletin_->listen(); }
+  void announce(const std::string& failure) override { broadcast_->announce(failure); }
+  std::optional<std::string> listen() override { return broadcast_->listen(); }
 
   /// Gloo refuses a receive once the connection has closed. Nothing is ever sent to this one.
   bool has_lost(int rank) override {
@@ -68,13 +68,13 @@ class TorchNetwork final : public yali::detail::Network {
   }
 
  private:
-  class GlooPassage final : public yali::detail::Passage {
+  class GlooRequest final : public yali::detail::NetRequest {
    public:
-    GlooPassage(c10d::Backend& gloo, const yali::detail::Transfer& transfer)
+    GlooRequest(c10d::Backend& gloo, const yali::detail::Transfer& transfer)
         : source_(transfer.sends ? nullptr : transfer.source) {
       const auto tag = static_cast<int>(transfer.envelope.tag);
       std::vector<at::Tensor> bytes =
-          borrow(transfer.bytes != 0 ? transfer : yali::detail::Transfer{{}, {}, {}, &filler_, 1}, at::kCPU);
+          as_tensor(transfer.bytes != 0 ? transfer : yali::detail::Transfer{{}, {}, {}, &filler_, 1}, at::kCPU);
       work_ = transfer.sends                            ? gloo.send(bytes, transfer.peer, tag)
               : transfer.peer == yali::detail::kAnyPeer ? gloo.recvAnysource(bytes, tag)
                                                         : gloo.recv(bytes, transfer.peer, tag);
@@ -112,7 +112,7 @@ class TorchNetwork final : public yali::detail::Network {
   const StoreBootstrap& bootstrap_;
   int rank_;
   int size_;
-  std::unique_ptr<Bulletin> bulletin_;
+  std::unique_ptr<StoreBroadcast> broadcast_;
   std::mutex mutex_;
   BackendPtr gloo_;
 };

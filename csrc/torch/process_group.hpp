@@ -1,124 +1,161 @@
-// The torch.distributed backend.
+// The torch.distributed backend's life: making, splitting, aborting and destroying a group.
 #pragma once
 
-#include <atomic>
-#include <memory>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
-#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <yali/comm/closing.hpp>
 
-#include "messages.hpp"
-#include "rms_norm.hpp"
-#include "scheduler.hpp"
-#include "step.hpp"
+#include "collectives.hpp"
+#include "monitored_barrier.hpp"
+#include "network.hpp"
 
 namespace yali_torch {
 
-class Arguments;
+class ProcessGroupYali final : public Collectives {
+  using Closing = yali::detail::Closing;
+  using Communicator = yali::detail::Communicator;
 
-class ProcessGroupYali final : public c10d::Backend {
  public:
   using StorePtr = c10::intrusive_ptr<c10d::Store>;
-  using TensorLists = std::vector<Tensors>;
 
-  /// Waits for every rank, unless `parent` is given and sees one go. `cuda_refusal` is empty if this build has kernels,
-  /// and otherwise the error for a CUDA tensor.
+  /// Waits for every rank, unless `parent` is given and sees one go.
   static c10::intrusive_ptr<ProcessGroupYali> create(StorePtr store, int rank, int size, yali::CommOptions options,
                                                      std::string cuda_refusal, const ProcessGroupYali* parent,
-                                                     std::vector<int> ranks_in_parent);
-  ProcessGroupYali(std::shared_ptr<yali::detail::Group> comm, StorePtr store, std::string cuda_refusal);
-  ProcessGroupYali(const ProcessGroupYali&) = delete;
-  ProcessGroupYali& operator=(const ProcessGroupYali&) = delete;
-  ~ProcessGroupYali() override;
+                                                     std::vector<int> ranks_in_parent) {
+    const auto released = without_gil();
+    auto bootstrap = std::make_unique<StoreBootstrap>(store, rank, size);
+    auto network = std::make_unique<TorchNetwork>(*bootstrap);
+    yali::detail::Setup setup{.bootstrap = std::move(bootstrap),
+                              .network = std::move(network),
+                              .options = options,
+                              .make_stream = SideStreams::source()};
+    if (parent != nullptr) {
+      setup.parent = {&parent->comm->health().page(), std::move(ranks_in_parent)};
+      setup.options.ranks_on_machine = std::max(options.ranks_on_machine, parent->comm->topology().ranks_on_machine);
+    }
+    CommPtr made = with_torch_errors([&] {
+      // So that sub-groups count this rank even before its first GPU call, whatever the launcher has told them.
+      if (const std::optional<int> device = cuda_refusal.empty() ? gpu_in_use(std::nullopt) : std::nullopt)
+        yali::detail::gpu_runtime->enrol(*device);
+      return Communicator::create(std::move(setup));
+    });
+    auto group = c10::make_intrusive<ProcessGroupYali>(std::move(made), std::move(store), std::move(cuda_refusal));
+    const std::lock_guard lock(live_groups_mutex);
+    std::erase_if(live_groups, [](const auto& known) { return known.expired(); });
+    live_groups.emplace_back(group);
+    return group;
+  }
+
+  ProcessGroupYali(CommPtr group, StorePtr store, std::string refusal)
+      : Collectives(std::move(group), std::move(refusal)), store_(std::move(store)) {}
+
+  ~ProcessGroupYali() override {
+    const auto released = without_gil();
+    Closing::close(comm);
+  }
 
   const std::string getBackendName() const override { return "yali"; }
-
-  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
-  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
-  WorkPtr allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) override;
-  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override;
-  WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
-  WorkPtr allgather(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override;
-  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& options) override;
-  WorkPtr allgather_coalesced(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override;
-  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
-                                          const c10d::AllgatherOptions& options) override;
-  WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs, const c10d::ReduceScatterOptions& options) override;
-  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
-                               const c10d::ReduceScatterOptions& options) override;
-  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
-                                          const c10d::ReduceScatterOptions& options) override;
-  WorkPtr gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) override;
-#ifdef C10D_BACKEND_HAS_WINDOW  // PyTorch 2.14
-  WorkPtr gather_single(at::Tensor& output, at::Tensor& input, const c10d::GatherOptions& options) override;
-#endif
-  WorkPtr scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& options) override;
-  WorkPtr alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) override;
-  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<std::int64_t>& output_splits,
-                        std::vector<std::int64_t>& input_splits, const c10d::AllToAllOptions& options) override;
-  WorkPtr barrier(const c10d::BarrierOptions& options) override;
-  void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override;
-
-  /// If it is the group's first GPU call, it waits for every rank.
-  bool is_one_island_on(c10::Device device);
-  /// For one island, and arguments that suit the kernel.
-  Normalised all_reduce_rms_norm(const NormArguments& given);
-  yali::detail::Usage usage(c10::DeviceType type);
-
-  WorkPtr send(Tensors& tensors, int destination, int tag) override { return post({true, tensors, destination, tag}); }
-  WorkPtr recv(Tensors& tensors, int source, int tag) override { return post({false, tensors, source, tag}); }
-  WorkPtr recvAnysource(Tensors& tensors, int tag) override { return post({false, tensors, std::nullopt, tag}); }
-
-  bool supportsCoalescing() const override;
-  void startCoalescing() override;
-  WorkPtr endCoalescing() override;
-
   bool supportsSplitting() const override { return true; }
-  c10::intrusive_ptr<Options> getBackendOptions() override;
-  c10::intrusive_ptr<Backend> split(const StorePtr& store, const std::vector<int>& ranks,
-                                    const c10::intrusive_ptr<Options>& options) override;
   bool supportsShrinking() const override { return true; }
-  c10::intrusive_ptr<Backend> shrink(const std::vector<std::int64_t>& excluded, int flags,
-                                     const c10::intrusive_ptr<Options>& options) override;
-  void eagerConnectSingleDevice(at::Device device) override;
+  void setTimeout(std::chrono::milliseconds timeout) override { comm->set_timeout(timeout); }
 
-  void setSequenceNumberForGroup() override {}
-  std::uint64_t getSequenceNumberForGroup() override { return collectives_; }
-  void setTimeout(std::chrono::milliseconds timeout) override { comm_->set_timeout(timeout); }
-  c10d::ErrorType getError() override;
-  void check() {
-    with_torch_errors([&] { comm_->check(); });
+  void abort() override {
+    comm->health().let_go();
+    comm->abort();
   }
-  void abort() override;
-  void shutdown() override;
+
+  void shutdown() override {
+    const auto released = without_gil();
+    with_torch_errors([&] { Closing::destroy(comm); });
+  }
+
+  c10d::ErrorType getError() override {
+    try {
+      comm->health().check();
+      return c10d::ErrorType::SUCCESS;
+    } catch (const yali::TimeoutError&) {
+      return c10d::ErrorType::TIMEOUT;
+    } catch (const yali::Error&) {
+      return c10d::ErrorType::COMM_ERROR;
+    }
+  }
+
+  c10::intrusive_ptr<c10d::Backend::Options> getBackendOptions() override {
+    // A new object each time, because PyTorch turns it into a split group's options.
+    return c10::make_intrusive<Options>("yali", std::chrono::duration_cast<std::chrono::milliseconds>(comm->timeout()));
+  }
+
+  c10::intrusive_ptr<c10d::Backend> split(const StorePtr& store, const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& options) override {
+    for (const int member : ranks)
+      with_torch_errors([&] { yali::detail::checked_rank(member, size_, "split_group: rank"); });
+    const auto me = std::ranges::find(ranks, rank_);
+    if (me == ranks.end()) return nullptr;
+    return create(c10::make_intrusive<c10d::PrefixStore>(c10::str("split ", c10::ArrayRef(ranks)), store),
+                  static_cast<int>(me - ranks.begin()), static_cast<int>(ranks.size()), {options->timeout},
+                  cuda_refusal, this, ranks);
+  }
+
+  /// The survivors need nothing of this group but its store, so it may have failed.
+  c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<std::int64_t>& excluded, int flags,
+                                           const c10::intrusive_ptr<Options>& options) override {
+    constexpr int kShrinkAbort = 1;
+    comm->health().let_go();
+    if (flags == kShrinkAbort) comm->abort();
+    std::vector<int> survivors;
+    for (int rank = 0; rank < size_; ++rank) {
+      if (std::ranges::find(excluded, rank) == excluded.end()) survivors.push_back(rank);
+    }
+    return split(store_, survivors, options ? options : getBackendOptions());
+  }
+
+  void eagerConnectSingleDevice(at::Device device) override {
+    // A group that cannot use the GPU may still be meant for CPU tensors.
+    if (!device.is_cuda() || !cuda_refusal.empty() || comm->device() == device.index()) return;
+    const auto released = without_gil();
+    with_torch_errors([&] { comm->connect(device.index()); });
+  }
+
+  void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override {
+    Interrupts::note_call();
+    const auto timeout = options.timeout == c10d::kUnsetTimeout ? getBackendOptions()->timeout : options.timeout;
+    with_torch_errors([&] { MonitoredBarrier(*comm).pass(timeout, wait_all_ranks); });
+  }
 
   /// For Python's exit: a thread that asks for the GIL while Python is finalising aborts the process.
-  static void end_all_threads(bool after_error);
+  static void end_all_threads(bool after_error) {
+    const auto released = without_gil();
+    std::unique_lock lock(live_groups_mutex);
+    const auto known = std::exchange(live_groups, {});
+    lock.unlock();
+    std::vector<c10::intrusive_ptr<ProcessGroupYali>> groups;
+    for (const auto& weak : known) {
+      if (auto group = weak.lock(); group && !group->comm->health().is_forked_copy())
+        groups.push_back(std::move(group));
+    }
+    for (const auto& group : groups) group->comm->health().interrupt_waits(after_error);
+    for (const auto& group : groups) {
+      group->comm->end_threads();
+      close_at_exit(group->comm);
+    }
+  }
 
  private:
-  /// What one thread has called since startCoalescing(). Collectives have started, and messages wait for the end.
-  struct Coalesced {
-    std::vector<WorkPtr> works;
-    std::vector<Message> messages;
-  };
+  /// For a group that is still alive as Python ends, which need not destroy it. It stays usable in other `atexit`
+  /// functions, and is closed before MPI is finalised, which waits for ranks that may be waiting for this one.
+  static void close_at_exit(const CommPtr& open) {
+    static auto& left_open = *new std::vector<std::weak_ptr<Communicator>>;
+    left_open.push_back(open);
+    if (left_open.size() > 1) return;
+    Py_AtExit([] {
+      for (const auto& weak : left_open) {
+        if (const auto group = weak.lock()) Closing::close(group);
+      }
+    });
+  }
 
-  void close();
-  [[nodiscard]] Arguments arguments(const char* call) const;
-  template <class CollectiveOptions>
-  WorkPtr run(c10d::OpType type, const char* title, const CollectiveOptions& options, Steps steps);
-  template <class Body>
-  WorkPtr launch_collective(const CallInfo& call, const Route& route, Body body);
-  WorkPtr post(Message message);
-  WorkPtr post(const std::vector<Message>& batch, c10::Device device);
-  /// Calls add(this thread's Coalesced). False if it is not coalescing.
-  template <class Add>
-  bool coalesce(Add add);
+  static inline std::mutex live_groups_mutex;
+  static inline std::vector<c10::weak_intrusive_ptr<ProcessGroupYali>> live_groups;
 
-  std::shared_ptr<yali::detail::Group> comm_;
   StorePtr store_;
-  std::unique_ptr<Scheduler> scheduler_;
-  std::atomic<std::uint64_t> collectives_ = 0;
-  std::mutex coalescing_mutex_;
-  std::map<std::thread::id, Coalesced> coalescing_;
 };
 
 }  // namespace yali_torch

@@ -2,8 +2,13 @@
 #pragma once
 
 #include <ATen/ops/rms_norm.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+#include <torch/library.h>
 
-#include "tensors.hpp"
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+#include <yali/ops/rms_norm/rms_norm.hpp>
+
+#include "backend.hpp"
 
 namespace yali_torch {
 
@@ -36,30 +41,30 @@ struct NormArguments {
 
   /// Whatever the number of rows, the strides and the alignment, so that none of them changes a row's bits.
   [[nodiscard]] bool suit_the_kernel() const {
-    using yali::detail::kNormUnit;
-    return x.is_cuda() && x.numel() != 0 && x.scalar_type() != at::kDouble && weight.scalar_type() == x.scalar_type() &&
-           weight.nbytes() % kNormUnit == 0 && weight.nbytes() / kNormUnit <= yali::detail::kMostNormUnits;
+    return x.is_cuda() && x.numel() != 0 && weight.scalar_type() == x.scalar_type() &&
+           yali::detail::RmsNorm::has_kernel(type_of(x), weight.nbytes());
   }
 
-  void run_kernel(yali::detail::Group& comm, const yali::detail::Placement& where, const Normalised& results) const {
-    const auto aligned = [](const at::Tensor& tensor) {
-      return Flat(tensor, Flat::Use::kRead, reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr()) % 16 != 0);
+  Normalised run_kernel(YaliBackend& backend) const {
+    const at::Tensor normalised = x.new_empty(x.sizes());
+    const at::Tensor new_residual = x.new_empty(x.sizes());
+    Calls calls(kCall, *backend.comm);
+    const auto aligned = [&](const at::Tensor& tensor) {
+      return calls.locate(tensor, Use::kRead, reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr()) % 16 != 0);
     };
-    const Flat summands(x, Flat::Use::kRead);
-    const Flat residuals = aligned(residual);
-    const Flat weights = aligned(weight);
-    const auto& [normalised, new_residual] = results;
-    const auto operation =
-        yali::detail::whole_operation(yali::detail::Collective::kAllreduce, type_of(x), x.nbytes(), comm.rank());
-    yali::detail::Call call = operation.call({summands.data(), yali::detail::bytes_at(normalised.mutable_data_ptr())});
-    call.norm = {residuals.data(),
-                 weights.data(),
-                 yali::detail::bytes_at(new_residual.mutable_data_ptr()),
-                 static_cast<float>(eps),
-                 1 / static_cast<float>(weight.numel()),
-                 static_cast<std::uint32_t>(weight.nbytes())};
-    call.fingerprint.digest ^= call.norm.row_bytes;
-    comm.run(call, where);
+    const yali::detail::RmsNorm norm{aligned(residual),
+                                     aligned(weight),
+                                     calls.locate(new_residual, Use::kWrite),
+                                     static_cast<std::uint32_t>(weight.nbytes()),
+                                     static_cast<float>(eps),
+                                     1 / static_cast<float>(weight.numel())};
+    calls.list.push_back(
+        yali::detail::whole_call(Collective::kAllreduce, type_of(x), x.nbytes(),
+                                 {calls.locate(x, Use::kRead), calls.locate(normalised, Use::kWrite)}));
+    yali::detail::fuse_rms_norm(calls.list[0], norm);
+    calls.inputs.push_back(x);
+    backend.enqueue({c10d::OpType::ALLREDUCE, "yali:all_reduce_rms_norm"}, calls, /*async=*/false, c10d::kUnsetTimeout);
+    return {normalised, new_residual};
   }
 
   /// With the kernel's roundings: after the allreduce, after the add, and once at the end.
@@ -69,5 +74,35 @@ struct NormArguments {
     return {at::rms_norm(sum.to(wide), weight.sizes(), weight.to(wide), eps).to(x.scalar_type()).contiguous(), sum};
   }
 };
+
+/// The group may have any backend.
+inline Normalised all_reduce_rms_norm(const at::Tensor& x, const at::Tensor& residual, const at::Tensor& weight,
+                                      double eps, const std::string& group_name) {
+  const NormArguments given{x, residual, weight, eps};
+  given.check();
+  const auto group = c10d::resolve_process_group(group_name);
+  auto* backend = dynamic_cast<YaliBackend*>(group->getBackend(x.device().type()).get());
+  const auto is_one_island = [&] {
+    const auto released = backend->comm->device() ? nullptr : without_gil();  // the first GPU call waits for every rank
+    return with_torch_errors([&] { return backend->comm->is_one_island_on(x.device().index()); });
+  };
+  if (backend != nullptr && given.suit_the_kernel() && backend->cuda_refusal.empty() && is_one_island())
+    return given.run_kernel(*backend);
+
+  Tensors sum{x.clone(at::MemoryFormat::Contiguous)};
+  c10d::AllreduceOptions options;
+  options.asyncOp = false;
+  if (const auto work = group->allreduce(sum, options)) work->wait();
+  return given.after(sum[0]);
+}
+
+TORCH_LIBRARY(yali, library) {
+  library.set_python_module("yali_torch._rms_norm");
+  library.def(
+      "all_reduce_rms_norm(Tensor x, Tensor residual, Tensor weight, float eps, str group_name) -> (Tensor, Tensor)",
+      {at::Tag::pt2_compliant_tag});
+  library.impl("all_reduce_rms_norm", c10::DispatchKey::CompositeExplicitAutograd, all_reduce_rms_norm);
+  library.impl("all_reduce_rms_norm", c10::DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback());
+}
 
 }  // namespace yali_torch

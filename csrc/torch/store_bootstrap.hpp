@@ -11,8 +11,8 @@
 #include <string>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <utility>
-#include <yali/bootstrap/bootstrap.hpp>
-#include <yali/memory/shared_memory.hpp>
+#include <yali/control/bootstrap.hpp>
+#include <yali/os/shared_memory.hpp>
 
 namespace yali_torch {
 
@@ -100,8 +100,8 @@ class StoreBootstrap final : public yali::Bootstrap {
 
   /// The last rank to have read them deletes the round's keys.
   void end_round(const std::string& topic) {
-    if (!answered_.empty()) answered_.clear();
-    const int readers = size_;
+    if (!answered_.empty()) answered_.clear();  // later rounds may have two threads, and must not write
+    const int readers = size_;                  // the counter's key follows the ranks'
     try {
       if (store_->add(key(topic, readers), 1) < size_) return;
     } catch (const std::exception&) {  // the store has gone with a rank that was done

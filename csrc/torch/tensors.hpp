@@ -7,8 +7,8 @@
 #include <optional>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <vector>
-#include <yali/group.hpp>
-#include <yali/operation.hpp>
+#include <yali/comm/communicator.hpp>
+#include <yali/core/make_call.hpp>
 
 #include "errors.hpp"
 
@@ -78,70 +78,16 @@ inline void check_alike(const at::Tensor& tensor, const char* role, const at::Te
                    tensor.scalar_type(), " and ", other_role, " of ", other.scalar_type());
 }
 
-inline int checked_rank(std::int64_t rank, int ranks, const char* argument) {
-  with_torch_errors([&] { yali::detail::check_rank(rank, ranks, argument); });
-  return static_cast<int>(rank);
+inline yali::Op operator_of(const c10d::ReduceOp& op, const at::Tensor& tensor) {
+  using yali::Op;
+  // In the order of c10d::ReduceOp::RedOpType.
+  constexpr Op kOps[] = {Op::kSum,    Op::kAvg,   Op::kProduct, Op::kMin,      Op::kMax,
+                         Op::kBitAnd, Op::kBitOr, Op::kBitXor,  Op::kPremulSum};
+  static_assert(c10d::ReduceOp::PREMUL_SUM + 1 == std::size(kOps));
+  TORCH_CHECK_VALUE(op.op_ < std::size(kOps), "yali: unknown reduction operator ", int{op.op_});
+  TORCH_CHECK_VALUE(native_type(tensor.scalar_type()).has_value(), "yali: cannot reduce tensors of ",
+                    tensor.scalar_type());
+  return kOps[op.op_];
 }
-
-struct Reduction {
-  yali::Op op = yali::Op::kSum;
-  double number = 1;  // PREMUL_SUM's factor
-  at::Tensor factor;  // defined if PREMUL_SUM was given a tensor
-
-  Reduction() = default;
-
-  Reduction(const c10d::ReduceOp& reduce_op, const at::Tensor& tensor) {
-    using yali::Op;
-    // In the order of c10d::ReduceOp::RedOpType.
-    constexpr Op kOps[] = {Op::kSum,    Op::kAvg,   Op::kProduct, Op::kMin,      Op::kMax,
-                           Op::kBitAnd, Op::kBitOr, Op::kBitXor,  Op::kPremulSum};
-    static_assert(c10d::ReduceOp::PREMUL_SUM + 1 == std::size(kOps));
-    TORCH_CHECK_VALUE(reduce_op.op_ < std::size(kOps), "yali: unknown reduction operator ", int{reduce_op.op_});
-    op = kOps[reduce_op.op_];
-
-    const std::optional<yali::DataType> type = native_type(tensor.scalar_type());
-    TORCH_CHECK_VALUE(type.has_value(), "yali: cannot reduce tensors of ", tensor.scalar_type());
-    with_torch_errors([&] { yali::detail::check_operator({*type, tensor.itemsize(), tensor.is_complex()}, op); });
-    if (op != Op::kPremulSum) return;
-
-    const auto* given = dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(reduce_op.supplement_.get());
-    TORCH_CHECK_VALUE(given != nullptr, "yali: PREMUL_SUM needs a factor");
-    number = given->double_factor;
-    factor = given->tensor_factor;
-    if (!factor.defined()) return;
-    TORCH_CHECK_VALUE(!factor.is_complex(), "yali: PREMUL_SUM's factor must be real");
-    TORCH_CHECK_VALUE(factor.is_cpu() || factor.device() == tensor.device(), "yali: PREMUL_SUM's factor is on ",
-                      factor.device(), " and the tensor on ", tensor.device());
-    if (factor.is_cpu()) number = std::exchange(factor, {}).item<double>();
-  }
-};
-
-/// A tensor's values in row-major order, which is the order that ranks with different strides agree on.
-/// It is the tensor itself where possible, and otherwise a copy.
-class Flat {
- public:
-  enum class Use { kRead, kWrite, kUpdate };
-
-  Flat(const at::Tensor& tensor, Use use, bool must_copy = false) : use_(use), flat_(tensor) {
-    if (!must_copy && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg()) return;
-    original_ = std::exchange(flat_, tensor.new_empty(tensor.sizes()));
-    if (use != Use::kWrite) flat_.copy_(original_);
-  }
-
-  [[nodiscard]] std::byte* data() const {
-    return yali::detail::bytes_at(use_ == Use::kRead ? flat_.const_data_ptr() : flat_.mutable_data_ptr());
-  }
-
-  [[nodiscard]] std::size_t bytes() const { return flat_.nbytes(); }
-
-  void write_back() const {
-    if (original_.defined() && use_ != Use::kRead) original_.copy_(flat_);
-  }
-
- private:
-  Use use_;
-  at::Tensor flat_;
-  at::Tensor original_;  // defined if `flat_` is a copy
-};
 
 }  // namespace yali_torch

@@ -1,34 +1,31 @@
-// The handles that asynchronous calls return.
+// The communicator's requests as c10d's Work.
 #pragma once
 
-#include <c10/core/DeviceGuard.h>
-#include <c10/core/Event.h>
-#include <c10/core/StreamGuard.h>
-
-#include <memory>
-#include <thread>
 #include <torch/csrc/distributed/c10d/Work.hpp>
-#include <vector>
-#include <yali/cpu/queue.hpp>
-#include <yali/group.hpp>
+#include <yali/comm/communicator.hpp>
 
 #include "errors.hpp"
 #include "gil.hpp"
+#include "operands.hpp"
 
 namespace yali_torch {
 
-struct CallInfo {
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+using CommPtr = std::shared_ptr<yali::detail::Communicator>;
+
+struct CallName {
   c10d::OpType type;
   const char* title;  // for the profiler
-  std::vector<at::Tensor> inputs;
-  std::vector<at::Tensor> outputs;
-  std::vector<at::Tensor> also_read = {};  // PREMUL_SUM's factors
 };
 
 class YaliWork : public c10d::Work {
  public:
-  YaliWork(std::shared_ptr<yali::detail::Group> comm, const CallInfo& call, const char* profiled_as)
-      : Work(comm->rank(), call.type, profiled_as, call.inputs), comm_(std::move(comm)), outputs_(call.outputs) {}
+  YaliWork(CommPtr comm, CallName name, const Operands& operands)
+      : Work(comm->rank(), name.type, name.title, Tensors(operands.inputs.begin(), operands.inputs.end())),
+        comm_(std::move(comm)),
+        outputs_(operands.outputs.begin(), operands.outputs.end()) {}
+
+  yali::Request request;
 
   std::vector<at::Tensor> result() override {
     const auto released = without_gil();
@@ -36,32 +33,17 @@ class YaliWork : public c10d::Work {
     return outputs_;
   }
 
-  bool wait(std::chrono::milliseconds timeout) override {
-    if (timeout != kNoTimeout) await_end(timeout);
-    try {
-      return Work::wait(kNoTimeout);
-    } catch (...) {
-      comm_->mark_raised();
-      throw;
-    }
-  }
-
  protected:
   using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
 
   /// The value of get_future_result() for a call that has ended.
-  static c10::IValue outcome(yali::detail::Group& comm, bool has_failed) {
+  static c10::IValue outcome(yali::detail::Health& health, bool has_failed) {
     using c10d::WorkResult;
-    const std::exception_ptr error = has_failed ? comm.error() : nullptr;
-    const bool timed_out = error && yali::detail::holds<yali::TimeoutError>(error);
-    if (has_failed) comm.mark_raised();
-    return static_cast<std::int64_t>(timed_out    ? WorkResult::TIMEOUT
-                                     : has_failed ? WorkResult::COMM_ERROR
-                                                  : WorkResult::SUCCESS);
-  }
-  void await_end(std::chrono::milliseconds timeout) {
-    std::unique_lock lock(mutex_);
-    if (!cv_.wait_for(lock, timeout, [&] { return completed_; })) raise_wait_timeout(timeout);
+    if (!has_failed) return static_cast<std::int64_t>(WorkResult::SUCCESS);
+    const std::optional<yali::detail::Failure> failure = health.failure();
+    health.mark_raised();
+    const bool timed_out = failure && failure->kind == yali::detail::Failure::Kind::kTimeout;
+    return static_cast<std::int64_t>(timed_out ? WorkResult::TIMEOUT : WorkResult::COMM_ERROR);
   }
 
   static void raise_wait_timeout(std::chrono::milliseconds timeout) {
@@ -69,143 +51,118 @@ class YaliWork : public c10d::Work {
                                                " ms. The call goes on until it ends or the group's timeout passes"));
   }
 
-  static c10::intrusive_ptr<c10::ivalue::Future> make_future(std::vector<c10::Device> devices = {}) {
+  static FuturePtr make_future(std::vector<c10::Device> devices = {}) {
     return c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices));
   }
 
-  std::shared_ptr<yali::detail::Group> comm_;
-  std::vector<at::Tensor> outputs_;
+  CommPtr comm_;
+  Tensors outputs_;
 };
 
 /// Messages between CPU tensors. Like Gloo's it has no future, so the messenger's thread runs none of the user's code.
 class MessageWork final : public YaliWork {
  public:
-  MessageWork(std::shared_ptr<yali::detail::Group> comm, const CallInfo& call, int source)
-      : YaliWork(std::move(comm), call, call.title), source_(source) {}
+  using YaliWork::YaliWork;
 
-  using Work::finish;
+  int source = -1;  // the messenger fills it in
 
-  std::exception_ptr cause;  // of a failure, as the library has it. Set before finish().
-
-  [[nodiscard]] std::shared_ptr<const yali::detail::Waiters> waiters() const { return waiters_; }
+  void end(const std::exception_ptr& error) { finish(as_torch_error(error)); }
 
   /// As Gloo's, it completes in wait().
   FuturePtr getFutureResult() override { return outcome_; }
 
-  /// For the messenger to fill in before it finishes the work.
-  int* source() { return &source_; }
-
   int sourceRank() const override {
     const std::lock_guard lock(mutex_);
     TORCH_CHECK_VALUE(completed_, "yali: a message's source is known only after wait()");
-    return source_;
+    return source;
   }
 
   bool wait(std::chrono::milliseconds timeout) override {
-    with_torch_errors([&] { comm_->check_not_forked(); });
-    const yali::detail::Waiters::Scope waiting(*waiters_);
-    comm_->help_until([&] { return isCompleted(); });
-    if (timeout != kNoTimeout) await_end(timeout);
+    bool has_ended = false;
     try {
-      YaliWork::wait(kNoTimeout);
-    } catch (...) {
-      if (cause) comm_->mark_raised(cause);
-      conclude(/*has_failed=*/true);
+      has_ended = with_torch_errors([&] { return request.wait_for(timeout == kNoTimeout ? timeout.max() : timeout); });
+    } catch (const std::exception&) {
+      if (request.has_ended()) conclude(/*has_failed=*/true);
       throw;
     }
+    if (!has_ended) raise_wait_timeout(timeout);
     conclude(/*has_failed=*/false);
-    return true;
+    return Work::wait(kNoTimeout);
   }
 
  private:
   void conclude(bool has_failed) {
-    if (!is_concluded_.exchange(true)) outcome_->markCompleted(outcome(*comm_, has_failed));
+    if (!is_concluded_.exchange(true)) outcome_->markCompleted(outcome(comm_->health(), has_failed));
   }
 
-  int source_;
-  std::shared_ptr<yali::detail::Waiters> waiters_ = std::make_shared<yali::detail::Waiters>();
   FuturePtr outcome_ = c10::make_intrusive<c10::ivalue::Future>(c10::IntType::get());
   std::atomic<bool> is_concluded_ = false;
 };
 
-/// Completed by the group's HostQueue.
+/// A collective on CPU tensors. It ends before its callbacks have run, and so before its request.
 class HostWork final : public YaliWork {
  public:
-  HostWork(std::shared_ptr<yali::detail::Group> comm, const CallInfo& call,
-           std::weak_ptr<yali::detail::HostQueue> queue)
-      : YaliWork(std::move(comm), call, call.title), queue_(std::move(queue)) {
+  HostWork(CommPtr comm, CallName name, const Operands& operands) : YaliWork(std::move(comm), name, operands) {
     // The first callback, because wait() must find the future complete, and a later callback may call wait().
     future_->addCallback([this](c10::ivalue::Future& future) { finish(future.exception_ptr()); }, /*uses_future=*/true);
   }
 
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+  void end(const std::exception_ptr& error) {
+    // Not left to finish(): whoever waits for the future could stop the profiler first, which frees the record.
+    if (const auto end_record = std::exchange(recordFunctionEndCallback_, nullptr)) end_record();
+    error ? future_->setError(as_torch_error(error)) : future_->markCompleted(c10::IValue(outputs_));
+    if (error && future_taken_) comm_->health().mark_raised();
+  }
+
+  FuturePtr getFuture() override {
     let_it_run();
     future_taken_ = true;
-    if (future_->hasError()) comm_->mark_raised();
+    if (future_->hasError()) comm_->health().mark_raised();
     return future_;
   }
 
   FuturePtr getFutureResult() override {
     let_it_run();
-    return future_->then([comm = comm_](c10::ivalue::Future& ended) { return outcome(*comm, ended.hasError()); },
-                         c10::IntType::get());
-  }
-
-  template <class Body>
-  void run(Body body) {
-    std::exception_ptr error;
-    try {
-      body();
-    } catch (...) {
-      error = std::current_exception();
-      // Later calls are queued already. If this one never reached the peers, they would take the next for it.
-      comm_->fail(error);
-    }
-    // Not left to finish(): whoever waits for the future could stop the profiler first, which frees the record.
-    if (const auto end_record = std::exchange(recordFunctionEndCallback_, nullptr)) end_record();
-    yali::detail::HostQueue::note_callbacks();
-    error ? future_->setError(error) : future_->markCompleted(c10::IValue(outputs_));
-    if (error && future_taken_) comm_->mark_raised();
+    return future_->then(
+        [comm = comm_](c10::ivalue::Future& ended) { return outcome(comm->health(), ended.hasError()); },
+        c10::IntType::get());
   }
 
   bool wait(std::chrono::milliseconds timeout) override {
-    with_torch_errors([&] { comm_->check_not_forked(); });
+    with_torch_errors([&] { comm_->health().check_not_forked(); });
     let_it_run();
-    return YaliWork::wait(timeout);
+    std::unique_lock lock(mutex_);
+    if (timeout != kNoTimeout && !cv_.wait_for(lock, timeout, [&] { return completed_; })) raise_wait_timeout(timeout);
+    lock.unlock();
+    try {
+      return Work::wait(kNoTimeout);
+    } catch (...) {
+      comm_->health().mark_raised();
+      throw;
+    }
   }
 
  private:
-  /// A callback that asks for a later call would otherwise hold that call up.
   void let_it_run() {
-    if (!yali::detail::HostQueue::is_thread_of_any() || isCompleted()) return;
-    const auto queue = queue_.lock();
-    if (queue && queue->is_own_thread()) with_torch_errors([&] { queue->pass_callback(); });
+    if (!isCompleted()) with_torch_errors([&] { request.pass_callback(); });
   }
 
-  std::weak_ptr<yali::detail::HostQueue> queue_;
   std::atomic<bool> future_taken_ = false;  // whoever holds it is given the error
-  c10::intrusive_ptr<c10::ivalue::Future> future_ = make_future();
+  FuturePtr future_ = make_future();
 };
 
-/// A thread that has used no GPU would otherwise get a context on GPU 0.
-inline bool has_passed(const c10::Event& event) {
-  const c10::DeviceGuard on_its_gpu(c10::Device(at::kCUDA, event.device_index()));
-  return event.query();
-}
-
-/// Create it after queueing the call, while the call's stream is current. As with NCCL, its future is
-/// complete at once, and waiting for either orders the caller's stream without blocking the host.
+/// As with NCCL, its future is complete at once, and waiting for either orders the caller's stream without blocking
+/// the host.
 class DeviceWork final : public YaliWork {
  public:
-  DeviceWork(std::shared_ptr<yali::detail::Group> comm, const CallInfo& call, c10::Stream stream,
-             std::shared_ptr<yali::detail::HostQueue> gpu_waits)
-      : YaliWork(std::move(comm), call, nullptr),
-        stream_(stream),
-        gpu_waits_(std::move(gpu_waits)),
-        held_(call.inputs) {
-    held_.insert(held_.end(), outputs_.begin(), outputs_.end());
-    held_.insert(held_.end(), call.also_read.begin(), call.also_read.end());
-    done_.record(stream);
+  DeviceWork(CommPtr comm, c10d::OpType type, const Operands& operands, yali::Request queued)
+      : YaliWork(std::move(comm), {type, nullptr}, operands),
+        stream_(SideStreams::find(queued.state().ran_on, operands.device())),
+        held_(operands.inputs) {
+    request = std::move(queued);
+    held_.append(operands.outputs);
+    held_.append(operands.also_read);
+    const c10::StreamGuard on_its_stream(stream_);
     future_->markCompleted(c10::IValue(outputs_));
     finish();
   }
@@ -220,18 +177,19 @@ class DeviceWork final : public YaliWork {
     }
   }
 
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
-
-  bool isCompleted() override { return comm_->has_failed_and_is_held() || has_passed(done_); }
+  FuturePtr getFuture() override { return future_; }
+  bool isCompleted() override {
+    return with_torch_errors([&] { return request.has_ended(); });
+  }
 
   FuturePtr getFutureResult() override {
     auto ended = c10::make_intrusive<c10::ivalue::Future>(c10::IntType::get());
     const auto released = without_gil();
     with_torch_errors([&] {
-      gpu_waits_->post([ended, work = c10::intrusive_ptr<DeviceWork>::reclaim_copy(this)] {
+      comm_->scheduler().gpu_waits.post([ended, work = c10::intrusive_ptr<DeviceWork>::reclaim_copy(this)] {
         try {
-          while (!work->isCompleted()) std::this_thread::sleep_for(kPause);
-          ended->markCompleted(outcome(*work->comm_, work->comm_->error() != nullptr));
+          yali::detail::poll_gpu([&](yali::detail::Timeout /*waited*/) { return work->isCompleted(); });
+          ended->markCompleted(outcome(work->comm_->health(), !work->isSuccess()));
         } catch (const std::exception&) {
           ended->setError(std::current_exception());
         }
@@ -239,20 +197,21 @@ class DeviceWork final : public YaliWork {
     });
     return ended;
   }
+
   bool isSuccess() const override { return exception() == nullptr; }
 
   std::exception_ptr exception() const override {
     try {
-      check();
+      comm_->health().check();
       return nullptr;
-    } catch (const c10::Error&) {
-      return std::current_exception();
+    } catch (const yali::Error&) {
+      return as_torch_error(std::current_exception());
     }
   }
 
   void synchronize() override {
-    const c10::Stream current = c10::impl::VirtualGuardImpl(stream_.device_type()).getStream(stream_.device());
-    done_.block(current);
+    const c10::Stream current = current_stream(stream_.device());
+    with_torch_errors([&] { request.state().event->order(handle_of(current)); });
     release_after(current);
     Work::synchronize();
   }
@@ -261,31 +220,20 @@ class DeviceWork final : public YaliWork {
 
   bool wait(std::chrono::milliseconds timeout) override {
     synchronize();
-    const auto start = std::chrono::steady_clock::now();
-    while (timeout != kNoTimeout && !isCompleted()) {
-      const auto waited = std::chrono::steady_clock::now() - start;
-      if (std::chrono::floor<std::chrono::milliseconds>(waited) >= timeout) raise_wait_timeout(timeout);
-      std::this_thread::sleep_for(kPause);
-    }
-    check();
+    with_torch_errors([&] {
+      if (timeout != kNoTimeout && !request.wait_for(timeout)) raise_wait_timeout(timeout);
+      comm_->health().check();
+    });
     return true;
   }
 
  private:
-  static constexpr std::chrono::microseconds kPause{100};
-
-  void check() const {
-    with_torch_errors([&] { comm_->check(); });
-  }
-
   /// Lets go of the tensors, whose memory may be reused once `stream` gets this far. For the usual wait,
   /// on the stream that allocated them, the allocator has nothing to record and can reuse it at once.
   void release_after(c10::Stream stream) {
-    std::vector<at::Tensor> held;
-    {
-      const std::lock_guard lock(mutex_);
-      held.swap(held_);
-    }
+    std::unique_lock lock(mutex_);
+    const Operands::List held = std::exchange(held_, {});
+    lock.unlock();
     const c10::impl::VirtualGuardImpl device(stream.device_type());
     for (const at::Tensor& tensor : held) {
       if (tensor.has_storage()) device.recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
@@ -293,10 +241,8 @@ class DeviceWork final : public YaliWork {
   }
 
   c10::Stream stream_;
-  std::shared_ptr<yali::detail::HostQueue> gpu_waits_;
-  c10::intrusive_ptr<c10::ivalue::Future> future_ = make_future({stream_.device()});
-  c10::Event done_{c10::kCUDA};
-  std::vector<at::Tensor> held_;
+  FuturePtr future_ = make_future({stream_.device()});
+  Operands::List held_;
 };
 
 }  // namespace yali_torch

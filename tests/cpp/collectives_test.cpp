@@ -79,7 +79,8 @@ class Collectives : public testing::Test {
         }
       };
       // A tagged call takes no notice of islands.
-      const auto islands = options.tag ? detail::Islands::of_one_rank_each(ranks) : comm.state().group->islands();
+      const auto islands =
+          options.tag ? detail::Islands::of_one_rank_each(ranks) : comm.state().group->topology().islands;
       std::vector<int> firsts;
       for (const std::vector<int>& members : islands.lists()) {
         add_up(members);
@@ -284,7 +285,7 @@ TEST(Views, StridedDataAndListsOfSpans) {
 }
 
 TEST(Subgroups, SplitAndListedRanksOutliveTheirParent) {
-  std::optional<MPIComm> parent(std::in_place, MPI_COMM_WORLD, kPatience);
+  std::optional<MPIComm> parent(std::in_place, MPI_COMM_WORLD, kLongestWait);
   const int me = parent->rank();
   Comm halves = parent->split(me % 2, -me);
   std::optional<Comm> ends;
@@ -313,7 +314,7 @@ TEST(Mismatch, AnAlltoallvCountThatThePeerDoesNotExpect) {
   if (world().rank() == 0) expected[1] = 2;
   const Array<int> send(ones);
   Array<int> recv(std::vector<int>(world().size() + 1));
-  MPIComm comm(MPI_COMM_WORLD, kPatience);  // the last, since freeing would wait for the stream that it holds
+  MPIComm comm(MPI_COMM_WORLD, kLongestWait);  // the last, since freeing would wait for the stream that it holds
   expect_error<MismatchError>("rank 1 sends 4 bytes to rank 0, which expects 8", [&] {
     alltoallv(comm, send.data(), ones, {}, recv.data(), expected, {});
     allreduce(comm, in_place, recv);  // where the ranks that got what they expected learn of it

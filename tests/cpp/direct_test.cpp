@@ -1,94 +1,23 @@
 // Direct and its vote on CPU threads, which address each other's buffers as they are.
 #include <yali/protocol/alltoallv.hpp>
 
+#include "direct_lane.hpp"
 #include "thread_team.hpp"
 
 namespace yali::test {
 namespace {
 
 struct DirectMemory : SlowMemory {
-  static void doze() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
+  static void sleep() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
 };
 
-struct DirectHabits : LikeGpu {
+struct DirectTraits : LikeGpu {
   using Memory = DirectMemory;
 };
 
-/// Direct's primitives, written as plainly as they can be.
-class DirectLane : public cpu::Lane<DirectHabits> {
- public:
-  using Lane::Lane;
-
-  std::function<void()> before_work = [] {};
-
-  Addresses& addresses() { return addresses_; }
-  void outstay() { outstay_peers<Memory>(link); }
-
-  template <class Body>
-  void each_address(Body body) {
-    for (int index = 0; index < 2 * link.ranks(); ++index) body(index % 2, index / 2);
-  }
-
-  template <class IsMapped>
-  void veto_unless(IsMapped is_mapped) {
-    each_address([&](int side, int rank) { addresses_.is_vetoed_here |= !is_mapped(side, rank); });
-  }
-
-  template <class Body>
-  void stream(std::uint32_t /*slice_bytes*/, Body body) {
-    body(*this);
-  }
-
-  void combine(Range range, std::uint32_t to) {
-    before_work();
-    std::vector<float> sums(range.bytes / sizeof(float));
-    for (int rank = 0; rank < link.ranks(); ++rank) {
-      const auto* input = reinterpret_cast<const float*>(addresses_.input(rank) + range.offset);
-      std::transform(sums.begin(), sums.end(), input, sums.begin(), std::plus());
-    }
-    deliver(bytes_at(sums.data()), range, to);
-  }
-
-  void fan_out(int source, Range range, std::uint32_t to) {
-    deliver(addresses_.input(source) + range.offset, range, to);
-  }
-
-  template <class MoveOf>
-  void carry(int count, MoveOf move_of) {
-    for (int index = 0; index < count; ++index) {
-      const Move move = move_of(index);
-      std::copy_n(move.from, move.bytes, move.to);
-    }
-  }
-
-  bool run(const Range* parts) {
-    const Collective collective = link.task->fingerprint.collective;
-    if (collective == Collective::kAlltoallv) return take_turn(*this, [&] { deal_unevenly(*this, parts); });
-    pin_buffers(*this, parts);
-    const bool succeeded = take_turn(*this, [&] {
-      const bool is_reduction = reduces(collective);
-      if (run_if_all_agree(*this,
-                           [&] { is_reduction ? reduce_directly(*this, parts) : exchange_directly(*this, parts); }))
-        return;
-      is_reduction ? reduction<Stream>(*this, parts) : exchange<Stream>(*this, parts);
-    });
-    unpin_buffers(*this);
-    return succeeded;
-  }
-
- private:
-  void deliver(const std::byte* from, Range range, std::uint32_t to) {
-    for (int rank = 0; rank < link.ranks(); ++rank) {
-      if ((to >> rank & 1) != 0) std::copy_n(from, range.bytes, addresses_.output(rank) + range.offset);
-    }
-  }
-
-  Addresses addresses_{};
-};
-
-constexpr Offer kMapped{3, 7};
-constexpr Offer kAstray{0, 1};  // for a buffer that no peer should touch
-constexpr Offer kOfAnEarlierSegment{3, 6};
+constexpr SegmentRef kMapped{3, 7};
+constexpr SegmentRef kAstray{0, 1};  // for a buffer that no peer should touch
+constexpr SegmentRef kOfAnEarlierSegment{3, 6};
 
 struct DirectTeam : Team {
   DirectTeam(std::uint32_t ranks, std::uint32_t lanes) : Team(ranks, lanes), tables(ranks) {
@@ -99,20 +28,20 @@ struct DirectTeam : Team {
   }
 
   bool run_direct(
-      Step& step, int rank, std::uint32_t lane, Offer offer, const std::function<void()>& before_work = [] {}) {
+      Step& step, int rank, std::uint32_t lane, SegmentRef ref, const std::function<void()>& before_work = [] {}) {
     Step::Rank& mine = step.ranks[rank];
     Task task = mine.task;
     if (lane >= task.plan.lanes) return true;
     if (task.plan.wire == Wire::kFlash && task.fingerprint.collective != Collective::kAlltoallv) {
-      return run<DirectHabits>(step, rank, lane);
+      return run<DirectTraits>(step, rank, lane);
     }
     allow_direct(task.plan, task.fingerprint.collective, layout.ranks);
-    Seat seat{rank, mine.buffers(mine.memory.data()), &mailboxes[rank], &tables[rank]};
-    const Exposure exposure = mine.exposure(seat.buffers, rank);
-    for (const int side : {kSend, kRecv}) seat.offers[side] = exposure.bytes[side] == 0 ? kAstray : offer;
-    DirectLane direct(link(task, seat, lane));
+    RankArguments local{rank, mine.buffers(mine.memory.data()), &mailboxes[rank], &tables[rank]};
+    const Exposure exposure = mine.exposure(local.buffers, rank);
+    for (const int side : {kSend, kRecv}) local.segment_refs[side] = exposure.bytes[side] == 0 ? kAstray : ref;
+    DirectLane<DirectTraits> direct(link(task, local, lane));
     direct.before_work = before_work;
-    return direct.run(mine.parts.data());
+    return direct.run(mine.parts.begin());
   }
 
   void expect_no_pins() {
@@ -131,7 +60,7 @@ TEST(Direct, RandomCallsWhoseLanesDecideEachForItself) {
     for (Step& step : steps) step = script.next();
     team.each_lane([&](int rank, std::uint32_t lane) {
       for (Step& step : steps) {
-        const Offer vetoes[] = {{}, kOfAnEarlierSegment};
+        const SegmentRef vetoes[] = {{}, kOfAnEarlierSegment};
         ASSERT_TRUE(team.run_direct(step, rank, lane, delays() % (3 * ranks) == 0 ? vetoes[delays() % 2] : kMapped));
       }
     });
@@ -146,7 +75,7 @@ TEST(Direct, RandomCallsWhoseLanesDecideEachForItself) {
 void abort_beside_slow_peers(std::chrono::microseconds arrival, std::chrono::microseconds work) {
   DirectTeam team(3, 1);
   Step step = Script(team.layout, 0).make({Collective::kAllreduce, Wire::kStream, true, 1000, 1});
-  team.mailboxes[0].alarms.request_abort();
+  team.mailboxes[0].flags.request_abort();
   team.each_lane([&](int rank, std::uint32_t lane) {
     std::this_thread::sleep_for(rank == 1 ? arrival : std::chrono::microseconds(0));
     team.run_direct(step, rank, lane, kMapped, [&] { std::this_thread::sleep_for(rank * work); });

@@ -2,7 +2,7 @@
 #define YALI_TEST_ON_GPU 1
 #include <cuda_fp8.h>
 
-#include <yali/cuda/gpu_facts.hpp>
+#include <yali/cuda/host/gpu_info.hpp>
 
 #include "world.hpp"
 
@@ -45,9 +45,9 @@ TEST(Gpu, TheManagementLibraryFindsAGpuByItsUuid) {
 }
 
 TEST(Gpu, OnlyRanksUnderMpsAreExpectedToShareAGpu) {
-  using detail::cuda::GpuFacts;
+  using detail::cuda::GpuInfo;
   const auto lanes = [](std::uint32_t tenants, std::uint32_t is_under_mps) {
-    const std::vector<GpuFacts> pair{{{1}, 132, 396, 1, tenants, 64, is_under_mps}, {{2}, 132, 396, 1, 1, 64, 0}};
+    const std::vector<GpuInfo> pair{{{1}, 132, 396, 1, tenants, 64, is_under_mps}, {{2}, 132, 396, 1, 1, 64, 0}};
     return detail::device_setting(2, detail::cuda::budget_of(pair, {})).layout.lanes;
   };
   EXPECT_EQ(lanes(1, 0), 32U);
@@ -59,9 +59,9 @@ TEST(Gpu, ARegisteredBufferRunsDirectFromItsFirstCall) {
   Comm& comm = world();
   Array<float> data(std::vector<float>(3'000'001, 1));
   const bool is_mapped = register_buffer(comm, data.data());
-  EXPECT_EQ(is_mapped, comm.state().group->gpu_usage().path == "ipc");
+  EXPECT_EQ(is_mapped, comm.state().group->usage(/*on_gpu=*/true).path == "ipc");
   barrier(comm);
-  const auto direct_calls = [&] { return comm.state().group->gpu_usage().direct_calls; };
+  const auto direct_calls = [&] { return comm.state().group->usage(/*on_gpu=*/true).direct_calls; };
   const std::uint64_t before = direct_calls();
   allreduce(comm, in_place, data);
   EXPECT_EQ(direct_calls(), before + (is_mapped ? 1 : 0));
@@ -122,7 +122,7 @@ TEST(GpuMessages, ABatchWithEveryRankMakesProgressTogether) {
 TEST(GpuMessages, APairTalksWithoutTheOthersAndAWrongTagIsAnError) {
   Array<std::int16_t> data(pattern(1'000'000, world().rank()));
   Array<std::int16_t> answer(pattern(1'000'000, -1));
-  MPIComm comm(MPI_COMM_WORLD, kPatience);
+  MPIComm comm(MPI_COMM_WORLD, kLongestWait);
   if (comm.rank() > 1) return;
   const int peer = 1 - comm.rank();
   Request sending = send(comm, data, peer, {.async = true});
@@ -136,7 +136,7 @@ TEST(GpuMessages, APairTalksWithoutTheOthersAndAWrongTagIsAnError) {
 
 TEST(GpuMessages, AWaitEndsAtTheTimeout) {
   Array<std::int16_t> data(pattern(2, 0));
-  MPIComm comm(MPI_COMM_WORLD, kPatience);
+  MPIComm comm(MPI_COMM_WORLD, kLongestWait);
   sendrecv(comm, data, neighbour(1), data, neighbour(-1));
   expect_error<TimeoutError>("to send 4 bytes",
                              [&] { recv(comm, data, neighbour(-1), {.timeout = std::chrono::milliseconds(100)}); });
@@ -146,7 +146,7 @@ TEST(Gpu, AFailedCallHoldsItsStreamUntilTheCommunicatorIsLetGo) {
   const auto stream = detail::cuda::make_stream();
   Array<int> data(std::vector<int>(1000, 1));
   for (const bool aborts : {true, false}) {
-    std::optional<MPIComm> comm(std::in_place, MPI_COMM_WORLD, kPatience);
+    std::optional<MPIComm> comm(std::in_place, MPI_COMM_WORLD, kLongestWait);
     allreduce(*comm, in_place, data);
     Request request = allreduce(*comm, in_place, data.data(), 999 + comm->rank() % 2, {.stream = stream.get()});
     expect_error<MismatchError>("all_reduce(999 x int32", [&] {
@@ -158,6 +158,34 @@ TEST(Gpu, AFailedCallHoldsItsStreamUntilTheCommunicatorIsLetGo) {
     aborts ? comm->abort() : comm.reset();
     EXPECT_EQ(cudaStreamSynchronize(stream.get()), cudaSuccess);
   }
+}
+
+TEST(Gpu, CallsRunInTheirOrderOnWhicheverStreams) {
+  const auto slow = detail::cuda::make_stream();
+  const auto quick = detail::cuda::make_stream();
+  Array<int> data(std::vector<int>(1000, 1));
+  Array<int> result(data.values());
+  barrier(world(), {.stream = slow.get()});
+  cudaLaunchHostFunc(
+      slow.get(), [](void* /*argument*/) { std::this_thread::sleep_for(std::chrono::milliseconds(50)); }, nullptr);
+  allreduce(world(), in_place, data, {.stream = slow.get()});
+  allreduce(world(), data, result, {.stream = quick.get()});
+  cudaStreamSynchronize(quick.get());
+  EXPECT_TRUE(result.values() == std::vector<int>(data.size(), world().size() * world().size()));
+}
+
+TEST(Gpu, AGraphOutlivesItsCommunicator) {
+  const auto stream = detail::cuda::make_stream();
+  Array<int> data(std::vector<int>(100'000, 1));
+  Graph graph;
+  {
+    MPIComm comm(MPI_COMM_WORLD, kLongestWait);
+    graph =
+        capture(stream.get(), [&] { allreduce(comm, in_place, data, {.stream = stream.get(), .async = true}).wait(); });
+  }
+  for (int time = 0; time < 2; ++time) cudaGraphLaunch(graph.get(), stream.get());
+  cudaStreamSynchronize(stream.get());
+  EXPECT_TRUE(data.values() == std::vector<int>(data.size(), world().size() * world().size()));
 }
 
 TEST(Gpu, Float8IsReduced) {

@@ -1,8 +1,8 @@
 // The deadline of a held stream, with the kernel's part played by setting its word.
 #include <gtest/gtest.h>
 
-#include <yali/health/held_streams.hpp>
-#include <yali/health/verdict.hpp>
+#include <yali/control/error_state.hpp>
+#include <yali/control/held_streams.hpp>
 
 namespace yali::detail {
 namespace {
@@ -14,14 +14,15 @@ constexpr std::chrono::seconds kPastTheDeadline{10};
 
 struct FailedCall {
   explicit FailedCall(bool is_raised) {
-    verdict.fail(std::make_exception_ptr(Error("")));
-    if (is_raised) verdict.mark_raised();
-    std::atomic_ref(alarms.holding).store(1);
+    state.fail(aborted(3));
+    if (is_raised) state.mark_raised();
+    std::atomic_ref(flags.holding).store(1);
   }
 
-  Alarms alarms{};
-  HeldStreams::Watch watch{{alarms, kIsland, 3, {}, [] { throw PeerError("rank 2 was killed"); }}};
-  Verdict verdict;
+  HostFlags flags{};
+  HeldStreams::Watch watch{
+      {flags, kIsland, 3, {}, [] { return Failure{.kind = Failure::Kind::kGone, .quoted = "rank 2 was killed"}; }}};
+  ErrorState state;
 };
 
 void spin() {
@@ -58,13 +59,13 @@ TEST(HeldStream, SparesAProgramThatHasLetGo) {
 }
 
 TEST(HeldStream, EndsAProgramThatHasLetGoIfAPeerStallsOnItsBuffers) {
-  const auto stay = [] {
+  const auto await_peers = [] {
     FailedCall call(true);
     HeldStreams::release(kIsland);
     for (int pause = 0; pause < 2000; ++pause, std::this_thread::sleep_for(std::chrono::milliseconds(10)))
-      std::atomic_ref(call.alarms.staying).store(1);
+      std::atomic_ref(call.flags.awaiting_peers).store(1);
   };
-  EXPECT_EXIT(stay(), ExitedWithCode(1), "a peer's kernel has stalled");
+  EXPECT_EXIT(await_peers(), ExitedWithCode(1), "a peer's kernel has stalled");
 }
 
 TEST(HeldStream, IsNotReleasedWithAnotherGroupNorAtExit) {

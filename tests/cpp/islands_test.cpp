@@ -4,26 +4,26 @@
 namespace yali::test {
 namespace {
 
-bool is_one_island() { return !world().state().group->is_spread(); }
+bool is_one_island() { return world().state().group->topology().islands.count() == 1; }
 
 TEST(Islands, ErrorsCrossAndSpareOtherCommunicators) {
   if (is_one_island()) GTEST_SKIP() << "needs several islands";
   const bool is_last = world().rank() == world().size() - 1;
   std::vector<float> data(100);
   {
-    MPIComm comm(MPI_COMM_WORLD, kPatience);
+    MPIComm comm(MPI_COMM_WORLD, kLongestWait);
     expect_error<MismatchError>("all_reduce(99 x float32, sum)",
                                 [&] { allreduce(comm, in_place, data.data(), is_last ? 99 : 100); });
   }
   {
-    MPIComm comm(MPI_COMM_WORLD, kPatience);
+    MPIComm comm(MPI_COMM_WORLD, kLongestWait);
     barrier(comm);
     MPI_Barrier(MPI_COMM_WORLD);
     if (is_last) comm.abort();
     expect_error<AbortError>(detail::join("rank ", comm.size() - 1, " aborted the group"), [&] { barrier(comm); });
   }
   {
-    MPIComm comm(MPI_COMM_WORLD, kPatience);
+    MPIComm comm(MPI_COMM_WORLD, kLongestWait);
     barrier(comm);
     if (!is_last) {
       expect_error<TimeoutError>(detail::join("waiting for rank ", comm.size() - 1),

@@ -1,10 +1,10 @@
 // The kernels, with all ranks in one launch on one GPU. In that form compute-sanitizer and profilers can run them.
 #include <gtest/gtest.h>
 
-#include <yali/memory/device_memory.hpp>
+#include <yali/cuda/host/launch.hpp>
+#include <yali/cuda/memory/device_memory.hpp>
 
 #include "gpu_buffer.hpp"
-#include "kernels.hpp"
 #include "script.hpp"
 
 namespace yali::test {
@@ -16,8 +16,8 @@ enum class Placement { kSharedGpu, kAsForLinks, kOverPcie };
 
 class Team {
  public:
-  Team(std::uint32_t ranks, Placement placement) : loaded_(load()), mailbox_(allocate_mapped<Mailbox>()) {
-    mailbox_->alarms.release_stream();
+  Team(std::uint32_t ranks, Placement placement) : loaded_(load_kernels()), mailbox_(allocate_mapped<Mailbox>()) {
+    mailbox_->flags.release_stream();
     // Few lanes, so that a call of a few chunks per lane stays small.
     layout = device_setting(ranks, {16, 9 * ranks, ranks, placement == Placement::kSharedGpu}).layout;
     for (std::uint32_t rank = 0; rank < ranks; ++rank) {
@@ -40,12 +40,15 @@ class Team {
       const std::vector<float>& memory = step.ranks[rank].memory;
       std::byte* copy = copies.emplace_back(allocate_buffer(std::span(memory).size_bytes())).get();
       check(cudaMemcpy(copy, memory.data(), std::span(memory).size_bytes(), cudaMemcpyDefault), "copy");
-      launch_.seats[rank] = {rank, step.ranks[rank].buffers(reinterpret_cast<float*>(copy)), mailbox_.get()};
-      Seat& seat = launch_.seats[rank];
-      seat.buffers.factor = factor;
-      if (step.ranks[rank].exposure(seat.buffers, rank).suits_direct) std::ranges::fill(seat.offers, Offer::as_it_is());
+      launch_.locals[rank] = {rank, step.ranks[rank].buffers(reinterpret_cast<float*>(copy)), mailbox_.get()};
+      RankArguments& local = launch_.locals[rank];
+      local.buffers.factor = factor;
+      if (step.ranks[rank].exposure(local.buffers, rank).suits_direct)
+        std::ranges::fill(local.segment_refs, SegmentRef::as_it_is());
     }
-    for (std::uint32_t time = 0; time < times; ++time) launch(launch_, layout.ranks, loaded_);
+    const LaunchShape shape{{launch_.task.plan.lanes, layout.ranks}, kBlockThreads, nullptr, loaded_.await_previous};
+    for (std::uint32_t time = 0; time < times; ++time)
+      launch(kernels.collective(step.call(), launch_.task.plan), shape, launch_);
     for (std::size_t rank = 0; rank < step.ranks.size(); ++rank) {
       std::vector<float>& memory = step.ranks[rank].memory;
       check(cudaMemcpy(memory.data(), copies[rank].get(), std::span(memory).size_bytes(), cudaMemcpyDefault), "copy");

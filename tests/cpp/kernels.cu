@@ -1,14 +1,4 @@
-// Compiled with --use_fast_math, which must change nothing.
+// All kernels, which take most of a minute to compile, so every GPU test shares this file and uses g++ for the rest.
+// It is compiled with --use_fast_math, which must change nothing.
+#include <yali/ops/rms_norm/kernel.cuh>
 #include <yali/yali.hpp>
-
-#include "kernels.hpp"
-
-namespace yali::test {
-
-detail::cuda::LoadedKernels load() { return detail::cuda::load_kernels(); }
-
-void launch(const detail::cuda::Launch& arguments, unsigned seats, const detail::cuda::LoadedKernels& loaded) {
-  detail::cuda::launch_kernel(arguments, seats, loaded, nullptr);
-}
-
-}  // namespace yali::test

@@ -48,7 +48,7 @@ TEST(Messages, ABatchMakesProgressTogetherAndKeepsTheOrderOfATag) {
 }
 
 TEST(Messages, APairTalksWithoutTheOthersAndWhileItsSenderIsBusy) {
-  MPIComm comm(MPI_COMM_WORLD, kPatience);
+  MPIComm comm(MPI_COMM_WORLD, kLongestWait);
   if (comm.size() == 1) return;
   std::vector<int> data = pattern(500'000, comm.rank());
   Request request;
@@ -62,7 +62,7 @@ TEST(Messages, APairTalksWithoutTheOthersAndWhileItsSenderIsBusy) {
 
 TEST(Messages, AWrongLengthOrTagIsAnError) {
   int data[2] = {};
-  MPIComm lengths(MPI_COMM_WORLD, kPatience);
+  MPIComm lengths(MPI_COMM_WORLD, kLongestWait);
   MPIComm tags(MPI_COMM_WORLD, {.timeout = std::chrono::milliseconds(500)});
   send(lengths, data, 2, neighbour(1));
   MPI_Barrier(MPI_COMM_WORLD);  // or one rank's error would reach another's send

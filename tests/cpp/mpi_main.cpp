@@ -11,7 +11,7 @@ int main(int argc, char** argv) try {
     MPI_Init(&argc, &argv);
     std::atexit([] { MPI_Finalize(); });
   }
-  yali::MPIComm comm(&argc, &argv, yali::test::kPatience);
+  yali::MPIComm comm(&argc, &argv, yali::test::kLongestWait);
   if (!comm.ok()) throw yali::Error(comm.error());
   the_world = &comm;
   testing::GTEST_FLAG(brief) = comm.rank() != 0;

@@ -1,7 +1,7 @@
 // The layouts and plans that the product chooses, including those for machines that no test has.
 #include <gtest/gtest.h>
 
-#include <yali/cpu/crew.hpp>
+#include <yali/cpu/thread_pool.hpp>
 #include <yali/protocol/plan.hpp>
 
 namespace yali::detail {
@@ -78,13 +78,13 @@ TEST(Plan, BeforeANormALaneTakesWholeRowsOrAnEvenPieceOfOne) {
     if (layout.flash_box == kHostFlashBox) continue;
     for (const std::uint32_t units : {1, 3, 16, 28, 127, 128}) {
       for (std::size_t rows = 1; rows < 1 << 22; rows += rows / 8 + 1) {
-        Call call = call_of(Collective::kAllreduce, rows * units * kNormUnit);
-        call.norm.row_bytes = units * kNormUnit;
+        Call call = call_of(Collective::kAllreduce, rows * units * kRowUnit);
+        call.fusion = {.row_bytes = units * kRowUnit, .splits_rows = true};
         const Plan plan = choose_plan(call, layout, tuning);
         const std::size_t share = std::size_t{plan.chunks} * plan.chunk_bytes;
-        ASSERT_TRUE(plan.lanes_per_row == 1 ? share % call.norm.row_bytes == 0
-                                            : share * plan.lanes_per_row == call.norm.row_bytes);
-        ASSERT_EQ(share % kNormUnit + plan.chunk_bytes % kLine, 0U);
+        ASSERT_TRUE(plan.lanes_per_row == 1 ? share % call.fusion.row_bytes == 0
+                                            : share * plan.lanes_per_row == call.fusion.row_bytes);
+        ASSERT_EQ(share % kRowUnit + plan.chunk_bytes % kLine, 0U);
         ASSERT_EQ(plan.lanes, divide_up(call.bytes(), share));
         ASSERT_LE(plan.lanes, layout.lanes);
         ASSERT_GE(plan.slice_bytes * (plan.two_hops ? layout.ranks : 1), plan.chunk_bytes);

@@ -4,10 +4,10 @@
 namespace yali::test {
 namespace {
 
-template <class Habits>
+template <class Traits>
 class Protocol : public testing::Test {};
-using BothHabits = testing::Types<LikeCpu, LikeGpu>;
-TYPED_TEST_SUITE(Protocol, BothHabits);
+using BothTraits = testing::Types<LikeCpu, LikeGpu>;
+TYPED_TEST_SUITE(Protocol, BothTraits);
 
 TYPED_TEST(Protocol, RandomCallsWithDelayedRanks) {
   for (const std::uint32_t ranks : {1, 2, 3, 5, 8}) {
@@ -28,7 +28,7 @@ TYPED_TEST(Protocol, AMismatchFailsEveryRankWhateverTheAlgorithms) {
     Script script(team.layout, seed);
     Step usual = script.next();
     Step odd = script.next();
-    if (bits_as<Greeting>(odd.call()).matches(usual.call())) continue;
+    if (bits_as<CallHeader>(odd.call()).matches(usual.call())) continue;
     team.each_lane([&](int rank, std::uint32_t lane) {
       const bool succeeded = team.run<TypeParam>(rank == 1 ? odd : usual, rank, lane);
       EXPECT_FALSE(lane == 0 && succeeded);
@@ -58,7 +58,7 @@ TEST(WrapAround, WordsFromAPeriodAgoAreNotTakenForNew) {
         const std::uint32_t position = call % kFlagPeriod;
         if (call >= kFlagPeriod && rank == 1) std::this_thread::sleep_for(std::chrono::milliseconds(20));
         ASSERT_TRUE(
-            team.run<cpu::Habits>(position < 2 ? ends[call / kFlagPeriod * 2 + position] : barrier, rank, lane));
+            team.run<cpu::Traits>(position < 2 ? ends[call / kFlagPeriod * 2 + position] : barrier, rank, lane));
       }
     });
     for (const Step& step : ends) expect_results(step);

@@ -72,7 +72,7 @@ void expect_all_sets_agree(DataType type, Bits infinity = static_cast<Bits>(-1),
     const std::vector<Bits> best = without_payloads(reduce(inputs, type, op, best_isa(), factors));
     for (const Isa isa : supported()) {
       EXPECT_TRUE(without_payloads(reduce(inputs, type, op, isa, factors)) == best)
-          << name(op) << " of " << facts(type).name << " on instruction set " << static_cast<int>(isa);
+          << name(op) << " of " << type_info(type).name << " on instruction set " << static_cast<int>(isa);
     }
   }
 }

@@ -4,7 +4,8 @@
 #include <cstring>
 #include <random>
 #include <vector>
-#include <yali/operation.hpp>
+#include <yali/control/errors.hpp>
+#include <yali/core/make_call.hpp>
 #include <yali/protocol/direct.hpp>
 
 namespace yali::test {
@@ -17,7 +18,7 @@ inline constexpr std::uint64_t kTimeoutNs = 20'000'000'000;
 struct Step {
   struct Rank {
     Task task;
-    std::vector<Range> parts;
+    Parts parts;
     std::vector<float> memory;
     std::vector<float> expected;
     std::size_t send = 0;  // indices into `memory`
@@ -28,7 +29,7 @@ struct Step {
     }
 
     [[nodiscard]] Exposure exposure(const Buffers& located, int rank) const {
-      return exposure_of({task.fingerprint, located, parts, task.bytes}, task.plan, rank);
+      return exposure_of({task.fingerprint, located, parts, task.bytes, task.fingerprint.root}, task.plan, rank);
     }
   };
 
@@ -93,16 +94,14 @@ class Script {
       column.reserve(ranks);
       for (const auto& row : counts) column.push_back(row[rank]);
       const auto packed = [&](const std::vector<std::size_t>& list) {
-        return parts_of(list, {}, sizeof(float), ranks, "", "");
+        return packed_parts(ranks, [&](int peer) { return list[peer] * sizeof(float); });
       };
       const bool is_alltoall = collective >= Collective::kAlltoall;
-      const Operation operation =
-          is_whole(collective)
-              ? whole_operation(collective, DataType::kFloat32, choice.count * sizeof(float), rank, root)
-          : is_alltoall
-              ? parted_operation(collective, DataType::kFloat32, packed(column), rank, 0, packed(counts[rank]))
-              : parted_operation(collective, DataType::kFloat32, packed(each), rank, root);
-      step.ranks.push_back(make_rank(choice, operation));
+      const Call call =
+          is_whole(collective) ? whole_call(collective, DataType::kFloat32, choice.count * sizeof(float), {}, root)
+          : is_alltoall ? parted_call(collective, DataType::kFloat32, packed(column), {}, rank, 0, packed(counts[rank]))
+                        : parted_call(collective, DataType::kFloat32, packed(each), {}, rank, root);
+      step.ranks.push_back(make_rank(choice, call, rank));
     }
     expect(step, counts);
     return step;
@@ -121,8 +120,7 @@ class Script {
 
   std::size_t below(std::size_t limit) { return random_() % limit; }
 
-  Step::Rank make_rank(const Choice& choice, const Operation& operation) {
-    const Call call = operation.call({});
+  Step::Rank make_rank(const Choice& choice, const Call& call, int index) {
     Tuning tuning{};
     tuning.thresholds.flash_part = std::size_t{layout_.lanes} * 2 * kLine;
     tuning.flash_lanes = layout_.lanes;
@@ -130,14 +128,14 @@ class Script {
     const Plan plan = choice.collective == Collective::kAlltoallv
                           ? choose_plan(call, layout_, tuning)
                           : split(call, layout_, choice.wire, choice.two_hops, choice.lanes, tuning.slices[0]);
-    Step::Rank rank{{call.fingerprint, layout_, plan, call.bytes(), kTimeoutNs}, operation.parts, {}, {}};
+    Step::Rank rank{{call.fingerprint, layout_, plan, call.bytes(), kTimeoutNs}, call.parts, {}, {}};
     rank.recv = aligns || below(2) == 0 ? 0 : below(4);
     const bool in_place =
         choice.collective == Collective::kBroadcast || (choice.collective <= Collective::kReduce && below(2) == 0);
     rank.send = in_place ? rank.recv
-                         : round_up(rank.recv + operation.recv_bytes / sizeof(float), 4) +
+                         : round_up(rank.recv + call.recv_bytes(index) / sizeof(float), 4) +
                                (aligns || below(2) == 0 ? 0 : below(4));
-    rank.memory.resize(rank.send + operation.send_bytes / sizeof(float) + 1);
+    rank.memory.resize(rank.send + call.send_bytes() / sizeof(float) + 1);
     // Whole numbers, so that any order of addition gives the expected sum.
     auto value = static_cast<std::uint32_t>(random_());
     for (float& element : rank.memory) element = static_cast<float>((value = value * 1664525 + 1013904223) >> 16);
@@ -172,6 +170,12 @@ class Script {
 inline Choice wrap_around_choice(const Layout& layout, Wire wire) {
   const std::size_t box = wire == Wire::kFlash ? layout.flash_box : 3 * layout.stream_box;
   return {Collective::kAllreduce, wire, true, layout.ranks * box / sizeof(float), 1};
+}
+
+/// For a team whose ranks have the group's numbers.
+inline void raise_if_failed(Mailbox& mailbox, int rank) {
+  constexpr int kNames[] = {0, 1, 2, 3, 4, 5, 6, 7};
+  if (const std::optional<Failure> failure = failure_in(mailbox, rank, kNames)) detail::raise(*failure);
 }
 
 inline constexpr Choice kBarrier{Collective::kBarrier, Wire::kFlash, false, 0, 1};

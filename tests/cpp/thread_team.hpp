@@ -39,7 +39,7 @@ struct SlowMemory : cpu::Memory {
   }
 };
 
-struct LikeCpu : cpu::Habits {
+struct LikeCpu : cpu::Traits {
   using Memory = SlowMemory;
 };
 
@@ -60,16 +60,16 @@ class Team {
     list_twice(workspaces_.data(), static_cast<int>(ranks));
   }
 
-  [[nodiscard]] Link link(const Task& task, const Seat& seat, std::uint32_t lane) const {
-    return {{}, &task, &seat, workspaces_.data(), lane};
+  [[nodiscard]] Link link(const Task& task, const RankArguments& local, std::uint32_t lane) const {
+    return {{}, &task, &local, workspaces_.data(), lane};
   }
 
-  template <class Habits>
+  template <class Traits>
   bool run(Step& step, int rank, std::uint32_t lane) {
     Step::Rank& mine = step.ranks[rank];
     if (lane >= mine.task.plan.lanes) return true;
-    const Seat seat{rank, mine.buffers(mine.memory.data()), &mailboxes[rank]};
-    return cpu::run_lane<Habits>(link(mine.task, seat, lane), mine.parts.data());
+    const RankArguments local{rank, mine.buffers(mine.memory.data()), &mailboxes[rank]};
+    return cpu::run_lane<Traits>(link(mine.task, local, lane), mine.parts.begin());
   }
 
   /// Calls body(rank, lane) on a thread each.

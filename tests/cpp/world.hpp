@@ -9,7 +9,7 @@
 
 namespace yali::test {
 
-inline constexpr CommOptions kPatience{.timeout = std::chrono::seconds(20)};
+inline constexpr CommOptions kLongestWait{.timeout = std::chrono::seconds(20)};
 
 Comm& world();
 

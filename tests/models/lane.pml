@@ -1,4 +1,4 @@
-/* One lane of every rank, making any sequence of calls for ever: protocol/turn.hpp, greeting.hpp, flash.hpp and
+/* One lane of every rank, making any sequence of calls for ever: protocol/sequence.hpp, header.hpp, flash.hpp and
  * stream.hpp, with flags that wrap after four calls. It asserts that no box is overwritten before it is read,
  * and that no reader takes another call's or chunk's data. Spin itself finds deadlocks.
  *

@@ -1,4 +1,4 @@
-/* One lane of a GPU channel, carrying short and long messages for ever: cuda/message_kernel.cuh, with flags that
+/* One lane of a GPU channel, carrying short and long messages for ever: protocol/messages.hpp, with flags that
  * wrap after four messages. The real counters never wrap. Here they do, far enough apart to be told apart. */
 
 #define SLOTS 2

@@ -1,7 +1,7 @@
 // Yali for the ranks of an MPI job. MPI introduces them, and carries data only between islands.
 #pragma once
 
-#include "yali/bootstrap/mpi_network.hpp"
+#include "yali/net/mpi_network.hpp"
 #include "yali/yali.hpp"
 
 namespace yali {
@@ -43,7 +43,7 @@ class MPIComm : public Comm {
     detail::start_mpi(argc, argv);
     join_over(MPI_COMM_WORLD, options);
     if (ok() && detail::gpu_runtime != nullptr)
-      detail::gpu_runtime->select_default_device(state().group->rank_on_machine());
+      detail::gpu_runtime->select_default_device(state().group->topology().count_on_machine(rank()));
   }
 
   /// The ranks of `comm`, which stays the caller's, as do MPI's start and end.
@@ -52,13 +52,11 @@ class MPIComm : public Comm {
  private:
   void join_over(MPI_Comm comm, CommOptions options) {
     if (options.ranks_on_machine == 0) options.ranks_on_machine = detail::count_local_ranks();
-    join(
-        [&] {
-          const detail::Timeout timeout = detail::bounded(options.timeout);
-          return detail::Network::Subset{std::make_unique<detail::MpiBootstrap>(comm, timeout),
-                                         std::make_unique<detail::MpiNetwork>(comm, timeout)};
-        },
-        options);
+    construct([&] {
+      const detail::Timeout timeout = detail::bounded(options.timeout);
+      state().group = detail::Communicator::create({std::make_unique<detail::MpiBootstrap>(comm, timeout),
+                                                    std::make_unique<detail::MpiNetwork>(comm, timeout), options});
+    });
   }
 };
 

@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "yali/bootstrap/roster.hpp"
+#include "yali/control/island.hpp"
 #include "yali/cpu/waiting.hpp"
 
 namespace yali::detail {
@@ -27,23 +27,23 @@ inline constexpr std::size_t kLongestPayload = 32 * kKiB;
 /// One thread at a time may read and write.
 class Channels {
  public:
-  explicit Channels(const Roster& roster) : roster_(roster), inboxes_(roster.size()), sent_whole_(roster.size()) {}
+  explicit Channels(const Island& island) : island_(island), inboxes_(island.size()), sent_whole_(island.size()) {}
 
   /// Whether the peer has room to keep one more whole message until its receive comes.
   bool can_keep(int peer) {
-    return sent_whole_[peer] - cpu::Memory::acquire(inbox(peer).cursors[roster_.rank()].matched) < kMostKeptBytes;
+    return sent_whole_[peer] - cpu::Memory::acquire(inbox(peer).cursors[island_.rank()].matched) < kMostKeptBytes;
   }
 
   /// A whole message of the peer's has found its receive.
   void note_match(int peer, const Frame& frame) {
-    std::uint64_t& matched = inbox(roster_.rank()).cursors[peer].matched;
+    std::uint64_t& matched = inbox(island_.rank()).cursors[peer].matched;
     cpu::Memory::release(matched, matched + cost_to_keep(frame));
   }
 
   /// False if there is no room.
   bool write(int peer, const Frame& frame, const std::byte* payload, std::string_view purpose) {
-    Cursors& cursors = inbox(peer).cursors[roster_.rank()];
-    std::byte* ring = ring_of(peer, roster_.rank());
+    Cursors& cursors = inbox(peer).cursors[island_.rank()];
+    std::byte* ring = ring_of(peer, island_.rank());
     std::uint64_t at = cursors.written;
     const std::size_t to_end = kRingBytes - at % kRingBytes;
     const std::size_t padding = length(frame) > to_end ? to_end : 0;
@@ -66,10 +66,10 @@ class Channels {
   template <class Handle>
   bool read(Handle handle) {
     bool any = false;
-    for (int peer = 0; peer < roster_.size(); ++peer) {
-      Cursors& cursors = inbox(roster_.rank()).cursors[peer];
+    for (int peer = 0; peer < island_.size(); ++peer) {
+      Cursors& cursors = inbox(island_.rank()).cursors[peer];
       for (const std::uint64_t end = cpu::Memory::acquire(cursors.written); cursors.read != end; any = true) {
-        const std::byte* at = ring_of(roster_.rank(), peer) + cursors.read % kRingBytes;
+        const std::byte* at = ring_of(island_.rank(), peer) + cursors.read % kRingBytes;
         const Frame frame = *reinterpret_cast<const Frame*>(at);
         if (frame.kind != Frame::kPadding) handle(peer, frame, at + sizeof(Frame));
         cpu::Memory::release(cursors.read, cursors.read + length(frame));
@@ -81,7 +81,7 @@ class Channels {
   void ring(int rank) {
     Inbox& theirs = inbox(rank);
     std::atomic_ref(theirs.rings).fetch_add(1);
-    if (std::atomic_ref(theirs.asleep).load() != 0) cpu::wake_one(&theirs.rings);
+    if (std::atomic_ref(theirs.asleep).load() != 0) wake_one(&theirs.rings);
   }
 
   void unmap() {
@@ -90,13 +90,13 @@ class Channels {
 
   // After a first read, one other thread may call these two at any time.
 
-  std::uint32_t rings() { return std::atomic_ref(inbox(roster_.rank()).rings).load(); }
+  std::uint32_t rings() { return std::atomic_ref(inbox(island_.rank()).rings).load(); }
 
   /// Returns early if the bell has rung since it stood at `rings`.
   void sleep(std::uint32_t rings, long nanoseconds) {
-    Inbox& mine = inbox(roster_.rank());
+    Inbox& mine = inbox(island_.rank());
     std::atomic_ref(mine.asleep).store(1);
-    cpu::sleep_while(&mine.rings, rings, std::chrono::nanoseconds(nanoseconds));
+    sleep_while(&mine.rings, rings, std::chrono::nanoseconds(nanoseconds));
     std::atomic_ref(mine.asleep).store(0);
   }
 
@@ -124,15 +124,15 @@ class Channels {
 
   Inbox& inbox(int owner) {
     if (!inboxes_[owner]) {
-      inboxes_[owner] = roster_.map(owner, roster_.member(owner).inbox, ring_offset(roster_.size()),
-                                    {{0, sizeof(Inbox)}, {ring_offset(roster_.rank()), kRingBytes}});
+      inboxes_[owner] = island_.map(owner, island_.member(owner).inbox, ring_offset(island_.size()),
+                                    {{0, sizeof(Inbox)}, {ring_offset(island_.rank()), kRingBytes}});
     }
     return *reinterpret_cast<Inbox*>(inboxes_[owner].get());
   }
 
   std::byte* ring_of(int owner, int sender) { return inboxes_[owner].get() + ring_offset(sender); }
 
-  const Roster& roster_;
+  const Island& island_;
   std::vector<HostMapping> inboxes_;
   std::vector<std::uint64_t> sent_whole_;
 };

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "yali/types.hpp"
+#include "yali/core/types.hpp"
 
 #ifdef __x86_64__
 #include <immintrin.h>

@@ -9,25 +9,26 @@
 #include "yali/cpu/waiting.hpp"
 #include "yali/protocol/alltoallv.hpp"
 #include "yali/protocol/reductions.hpp"
-#include "yali/protocol/turn.hpp"
+#include "yali/protocol/sequence.hpp"
 
 namespace yali::detail::cpu {
 
 /// How a lane behaves in the product. Tests substitute their own, to imitate a GPU and to add delays.
-struct Habits {
+struct Traits {
   using Memory = cpu::Memory;
   /// A GPU always pushes, since a remote read costs two link crossings. A CPU pays for each cache line
   /// that changes owner, so with Stream it reads in place: what is meant for all peers is written once,
   /// into the sender's own box, and a reduced slice is written over the contributions that it came from.
   static constexpr bool kReadsInPlace = true;
+  static constexpr std::uint32_t kFlashBox = kHostFlashBox;
 };
 
-template <class Habits = cpu::Habits>
+template <class Traits = cpu::Traits>
 class Lane {
  public:
-  using Memory = typename Habits::Memory;
+  using Memory = typename Traits::Memory;
 
-  static constexpr bool kReadsInPlace = Habits::kReadsInPlace;
+  static constexpr bool kReadsInPlace = Traits::kReadsInPlace;
 
   explicit Lane(const Link& start) : link(start) {}
 
@@ -130,7 +131,7 @@ class Lane {
   void wake_peers() { owes_wake_up_ = true; }
   void note_all_present() {}
   void wipe(std::byte* at, std::size_t bytes) { std::memset(at, 0, bytes); }
-  void give_up(const Suspicion& suspicion) { gives_up<Memory>(link, suspicion); }
+  void give_up(const WaitState& wait) { gives_up<Memory>(link, wait); }
   double* factors() { return factors_.data(); }
 
   /// Into the result.
@@ -198,13 +199,13 @@ class Lane {
   bool owes_wake_up_ = false;
   // Left uninitialised: clearing them would cost more than a small call.
   std::array<double, kMaxHostRanks> factors_;
-  std::uint64_t unpacked_[kMaxHostRanks][kHostFlashBox / kPacketData];
+  std::uint64_t unpacked_[kMaxHostRanks][Traits::kFlashBox / kPacketData];
 };
 
 /// Runs one lane of a call on this thread. False if it failed; the rank's mailbox then says why.
-template <class Habits = cpu::Habits>
+template <class Traits = cpu::Traits>
 bool run_lane(const Link& link, const Range* parts) {
-  Lane<Habits> lane(link);
+  Lane<Traits> lane(link);
   const auto run = [&]<class Schedule>(Schedule /*schedule*/) {
     if (reduces(link.task->fingerprint.collective)) {
       reduction<Schedule>(lane, parts);
@@ -213,9 +214,9 @@ bool run_lane(const Link& link, const Range* parts) {
     }
   };
   if (link.task->fingerprint.collective == Collective::kAlltoallv) {
-    return take_turn(lane, [&] { deal_unevenly(lane, parts); });
+    return run_in_sequence(lane, [&] { deal_unevenly(lane, parts); });
   }
-  return take_turn(lane, [&] { link.task->plan.wire == Wire::kFlash ? run(Flash{}) : run(Stream{}); });
+  return run_in_sequence(lane, [&] { link.task->plan.wire == Wire::kFlash ? run(Flash{}) : run(Stream{}); });
 }
 
 }  // namespace yali::detail::cpu

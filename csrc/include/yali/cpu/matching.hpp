@@ -5,7 +5,7 @@
 #include <map>
 #include <utility>
 
-#include "yali/cpu/transfer.hpp"
+#include "yali/core/transfer.hpp"
 
 namespace yali::detail {
 

@@ -19,20 +19,18 @@
 
 namespace yali::detail {
 
-class Messenger {
+class Messenger final : public Monitored {
  public:
-  using Done = std::function<void(std::exception_ptr)>;
-
-  explicit Messenger(Roster& roster)
-      : roster_(roster), rank_(roster.rank()), channels_(roster), outboxes_(roster.size()) {}
+  explicit Messenger(const Island& island)
+      : island_(island), health_(island.health()), rank_(island.rank()), channels_(island), outboxes_(island.size()) {}
   Messenger(const Messenger&) = delete;
   Messenger& operator=(const Messenger&) = delete;
 
-  ~Messenger() { close(); }
+  ~Messenger() override { close(); }
 
   /// Fails every transfer, now and later, ends the thread and gives up the channels.
   void close() {
-    abort();
+    stop();
     progress();
     end_thread();
     const std::lock_guard lock(mutex_);
@@ -45,7 +43,7 @@ class Messenger {
       const std::lock_guard lock(mutex_);
       return std::ranges::any_of(pending_, [](const Pending& pending) { return pending.transfer.sends; });
     };
-    const Clock::time_point until = Clock::now() + Timeout(kShortPatienceNs / 2);
+    const Clock::time_point until = Clock::now() + kFlushTime;
     while (is_sending() && Clock::now() < until) {
       if (!progress()) std::this_thread::sleep_for(kStayAwake);
     }
@@ -100,11 +98,7 @@ class Messenger {
   }
 
   /// Fails every transfer, now and later. It takes no lock and runs no callback.
-  void abort() { aborted_ = true; }
-
-  void check() const {
-    if (failed_) std::rethrow_exception(failure_);
-  }
+  void stop() override { is_stopped_ = true; }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -141,18 +135,13 @@ class Messenger {
   void attempt(Step step) {
     std::unique_lock lock(mutex_);
     try {
-      if (aborted_ && !failure_)
-        throw AbortError(join("rank ", roster_.board().name(), " aborted or destroyed the group"));
-      if (!failure_) step();
-    } catch (...) {
       // Closing is no failure of the group's.
-      const std::exception_ptr cause = roster_.board().failure();
-      failure_ = !aborted_ ? roster_.board().settle(std::current_exception())
-                 : cause   ? cause
-                           : std::current_exception();
-      failed_ = !aborted_;
-      matching_ = {};
+      if (is_stopped_ && !failure_) failure_ = to_exception(health_.complete(closed(health_.rank())));
+      if (!failure_) step();
+    } catch (const std::exception&) {
+      failure_ = to_exception(health_.fail(to_failure(std::current_exception(), health_.rank())));
     }
+    if (failure_) matching_ = {};
     // After a failure nothing looks at the lists of entries again.
     while (failure_ && !pending_.empty()) finish(pending_.begin(), failure_);
     const std::vector<std::shared_ptr<Batch>> ended = std::exchange(ended_, {});
@@ -177,14 +166,14 @@ class Messenger {
 
   bool advance() {
     // Before the channels are read, because a rank may write its last frames and then go.
-    const std::uint64_t gone = roster_.board().gone();
-    const std::exception_ptr failure = roster_.board().failure();
+    const std::uint64_t gone = health_.page().gone();
+    const std::optional<Failure> failure = health_.page().first_failure();
     const bool has_lost_more = std::exchange(gone_, gone) != gone;
     bool moved =
         channels_.read([&](int peer, const Frame& frame, const std::byte* data) { handle(peer, frame, data); });
     for (; !posted_.empty(); posted_.pop_front()) begin(posted_.front());
     if (const Clock::time_point now = Clock::now(); has_lost_more || now >= next_review_) review(now);
-    if (failure && !pending_.empty()) std::rethrow_exception(failure);
+    if (failure && !pending_.empty()) raise(*failure);
     is_full_ = false;
     for (std::deque<Entry>& outbox : outboxes_) {
       while (!outbox.empty() && write_frame(outbox)) moved = true;
@@ -205,7 +194,7 @@ class Messenger {
   /// It visits every transfer, so it is not for each step.
   void review(Clock::time_point now) {
     next_review_ = now + kBetweenReviews;
-    for (int peer = 0; peer < roster_.size(); ++peer) {
+    for (int peer = 0; peer < island_.size(); ++peer) {
       if ((gone_ & rank_bit(peer)) != 0) outboxes_[peer].clear();
     }
     for (auto next = pending_.begin(); next != pending_.end();) {
@@ -215,25 +204,29 @@ class Messenger {
         lose(entry);
       } else if (const std::optional<Timeout> waited = batch.deadline.waited(now)) {
         if (batch.error) std::rethrow_exception(batch.error);
-        if (*waited >= Timeout(kShortPatienceNs) && roster_.is_impatient())
-          throw AbortError(join("rank ", rank_, " aborted the group"));
-        if (*waited >= batch.deadline.timeout) throw timed_out(rank_, entry->transfer, batch.deadline.timeout);
+        const Transfer& transfer = entry->transfer;
+        if (health_.interrupts(*waited)) raise(aborted(health_.rank()));
+        if (*waited >= batch.deadline.timeout) {
+          const int peer = transfer.peer == kAnyPeer ? kAnyPeer : island_.name(transfer.peer);
+          raise(timed_out(health_.rank(), transfer, {peer}, batch.deadline.timeout));
+        }
       }
     }
   }
 
   [[nodiscard]] bool is_lost(const Transfer& transfer) const {
-    return transfer.peer == kAnyPeer ? gone_ != 0 && std::popcount(gone_) == roster_.size() - 1
+    return transfer.peer == kAnyPeer ? gone_ != 0 && std::popcount(gone_) == island_.size() - 1
                                      : (gone_ & rank_bit(transfer.peer)) != 0;
   }
 
   void lose(Entry entry) {
     const Transfer& transfer = entry->transfer;
-    const RanksGone lost(cannot_make(rank_, transfer), transfer.peer == kAnyPeer ? gone_ : rank_bit(transfer.peer));
-    if (entry->batch->deadline.waited(Clock::now())) throw RanksGone(lost);
+    const std::uint64_t peers = transfer.peer == kAnyPeer ? gone_ : rank_bit(transfer.peer);
+    const Failure failure = lost(health_.rank(), transfer, ranks_of(peers, island_.names()));
+    if (entry->batch->deadline.waited(Clock::now())) raise(failure);
     if (!transfer.sends) matching_.withdraw(transfer.envelope, transfer.peer, entry);
     flows_.erase({transfer.peer, transfer.sends, entry->offer});
-    finish(entry, roster_.board().explain(std::make_exception_ptr(lost)).exception());
+    finish(entry, to_exception(health_.complete(failure)));
   }
 
   /// Writes the next frame of the first entry. False if the channel is full.
@@ -268,14 +261,16 @@ class Messenger {
     }
     const bool accepts = frame.kind == Frame::kAccept;
     const auto flow = flows_.find({peer, accepts, frame.offer});
-    if (flow == flows_.end()) throw Error(join("rank ", peer, " sent part of a message that nobody accepted"));
+    if (flow == flows_.end())
+      throw Error(join("rank ", island_.name(peer), " sent part of a message that nobody accepted"));
     if (accepts) outboxes_[peer].push_back(flow->second);
     if (accepts || store(flow->second, frame, data)) flows_.erase(flow);
   }
 
   void match(Entry entry, int peer, const Frame& frame, const std::byte* data) {
     Transfer& transfer = entry->transfer;
-    if (frame.bytes > transfer.bytes) throw wrong_length(rank_, transfer, peer, join(frame.bytes));
+    if (frame.bytes > transfer.bytes)
+      raise(wrong_length(health_.rank(), transfer, transfer.bytes, island_.name(peer), frame.bytes));
     transfer.peer = peer;
     transfer.bytes = frame.bytes;
     if (transfer.source != nullptr) *transfer.source = peer;
@@ -308,7 +303,8 @@ class Messenger {
     }
   }
 
-  Roster& roster_;
+  const Island& island_;
+  Health& health_;
   int rank_;
   Channels channels_;
   std::mutex ending_;
@@ -324,8 +320,7 @@ class Messenger {
   Clock::time_point next_review_;
   bool is_full_ = false;  // some channel had no room
   std::exception_ptr failure_;
-  std::atomic<bool> failed_ = false;  // `failure_` is set, and not by abort()
-  std::atomic<bool> aborted_ = false;
+  std::atomic<bool> is_stopped_ = false;
   std::thread thread_;
 };
 

@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "yali/health/process.hpp"
+#include "yali/control/health.hpp"
 
 namespace yali::detail {
 
@@ -101,8 +101,6 @@ class HostQueue {
     return serving == state_.get() && state_->worker == std::this_thread::get_id();
   }
 
-  [[nodiscard]] static bool is_thread_of_any() { return serving != nullptr; }
-
  private:
   static constexpr Clock::time_point kNever = Clock::time_point::max();
 
@@ -166,6 +164,7 @@ class HostQueue {
 
   static void serve(State& state) {
     serving = &state;
+    is_background_thread = true;
     std::unique_lock lock(state.mutex);
     while (true) {
       state.changed.wait(lock,

@@ -6,6 +6,7 @@
 #include <span>
 #include <utility>
 
+#include "yali/core/islands.hpp"
 #include "yali/cpu/passes.hpp"
 
 namespace yali::detail::cpu {

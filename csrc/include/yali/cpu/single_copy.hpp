@@ -3,7 +3,7 @@
 
 #include <sys/uio.h>
 
-#include "yali/buffer.hpp"
+#include "yali/core/buffer.hpp"
 #include "yali/cpu/lane.hpp"
 
 namespace yali::detail::cpu {
@@ -38,7 +38,7 @@ class ReadingLane : public Lane<> {
   /// Like run_lane().
   bool run(const Range* parts) {
     pin_buffers(*this, parts);
-    return take_turn(*this, [&] {
+    return run_in_sequence(*this, [&] {
       const auto read = [&] {
         deal_directly(*this, parts, Within<std::size_t>{link.share()});
         has_read = true;
@@ -58,7 +58,7 @@ class ReadingLane : public Lane<> {
       std::byte sample{};
       addresses_.is_vetoed_here |= !is_mapped(kSend, rank) || !is_mapped(kRecv, rank);
       if (!is_input_for(rank)) continue;
-      const auto* input = bits_as<std::byte*>(addresses_.offered[kSend][rank]);
+      const auto* input = bits_as<std::byte*>(addresses_.sent[kSend][rank]);
       addresses_.is_vetoed_here |= !read_process(processes_[link.rank()], &sample, input, 1);
     }
   }
@@ -76,12 +76,12 @@ class ReadingLane : public Lane<> {
   }
 
   /// A stopped reader could hold this rank for any length of time. So it is readers that check, in read().
-  void outstay() {}
+  void await_writers() {}
 
  private:
   /// Whether `rank` reads a part of this rank's input that no earlier rank does.
   [[nodiscard]] bool is_input_for(int rank) const {
-    const std::uint64_t* inputs = addresses_.offered[kSend];
+    const std::uint64_t* inputs = addresses_.sent[kSend];
     return inputs[rank] != 0 && (rank == 0 || inputs[rank] != inputs[rank - 1]);
   }
 
@@ -94,7 +94,7 @@ class ReadingLane : public Lane<> {
     wait([&] {
       if (std::chrono::steady_clock::now() > deadline) {
         unreadable_rank = move.peer;
-        link.seat->mailbox->alarms.request_abort();
+        link.local->mailbox->flags.request_abort();
       }
       return rank_bit(move.peer);
     });

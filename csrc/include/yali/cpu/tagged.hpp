@@ -11,17 +11,17 @@ namespace yali::detail {
 
 /// What `sender` has for `receiver` in a collective without parts.
 inline Range whole_or_nothing(const Call& call, int sender, int receiver) {
-  const Fingerprint& facts = call.fingerprint;
-  const bool nothing = (facts.collective == Collective::kReduce && receiver != call.root) ||
-                       (facts.collective == Collective::kBroadcast && sender != call.root);
+  const Fingerprint& fingerprint = call.fingerprint;
+  const bool nothing = (fingerprint.collective == Collective::kReduce && receiver != call.root) ||
+                       (fingerprint.collective == Collective::kBroadcast && sender != call.root);
   return {0, nothing ? 0 : call.bytes()};
 }
 
 /// post(transfers, done) is like Messenger's.
 template <class Post>
-void post_tagged(const Call& call, int rank, int ranks, int tag, Messenger::Done done, Post post) {
-  const Fingerprint facts = call.fingerprint;
-  const bool reducing = reduces(facts.collective);
+void post_tagged(const Call& call, int rank, int ranks, int tag, Done done, Post post) {
+  const Fingerprint fingerprint = call.fingerprint;
+  const bool reducing = reduces(fingerprint.collective);
   const auto sent_to = [&](int peer) {
     return call.parts.empty() ? whole_or_nothing(call, rank, peer) : call.parts[ranks + peer];
   };
@@ -39,9 +39,9 @@ void post_tagged(const Call& call, int rank, int ranks, int tag, Messenger::Done
   const auto factor_of = [&](int owner) { return reinterpret_cast<std::byte*>(&arrivals->factors[owner]); };
 
   // Calls that differ do not match, and end at the timeout.
-  Fingerprint compared = facts;
+  Fingerprint compared = fingerprint;
   if (!reducing) compared.type = DataType::kUInt8;
-  const Envelope envelope{join(describe(compared), " #", facts.digest), tag};
+  const Envelope envelope{join(describe(compared), " #", fingerprint.digest), tag};
   std::vector<Transfer> transfers;
   for (int peer = 0; peer < ranks; ++peer) {
     std::byte* from = const_cast<std::byte*>(call.buffers.send) + sent_to(peer).offset;
@@ -50,7 +50,7 @@ void post_tagged(const Call& call, int rank, int ranks, int tag, Messenger::Done
     if (peer == rank && from == to) continue;
     transfers.push_back({true, peer, envelope, from, sent_to(peer).bytes});
     transfers.push_back({false, peer, envelope, to, reducing ? result_bytes : taken_from(peer).bytes});
-    if (facts.op != Op::kPremulSum || peer == rank) continue;
+    if (fingerprint.op != Op::kPremulSum || peer == rank) continue;
     transfers.push_back({true, peer, envelope, factor_of(rank), sizeof(double)});
     transfers.push_back({false, peer, envelope, factor_of(peer), sizeof(double)});
   }
@@ -58,7 +58,8 @@ void post_tagged(const Call& call, int rank, int ranks, int tag, Messenger::Done
     if (!error && result_bytes != 0) {
       std::vector<const std::byte*> sources(ranks);
       for (int peer = 0; peer < ranks; ++peer) sources[peer] = arrivals->data.data() + peer * result_bytes;
-      cpu::Reducer(facts.type, facts.op, ranks, arrivals->factors.data())(sources.data(), result_bytes, recv);
+      cpu::Reducer(fingerprint.type, fingerprint.op, ranks, arrivals->factors.data())(sources.data(), result_bytes,
+                                                                                      recv);
     }
     done(error);
   });

@@ -6,8 +6,8 @@
 #include <atomic>
 #include <chrono>
 
-#include "yali/cpu/futex.hpp"
-#include "yali/protocol/failure.hpp"
+#include "yali/os/futex.hpp"
+#include "yali/protocol/giving_up.hpp"
 
 namespace yali::detail::cpu {
 
@@ -89,7 +89,7 @@ bool wait_for(const Link& link, Pending pending) {
 
   const Clock::time_point start = Clock::now();
   while (true) {
-    const std::uint64_t gone = Memory::acquire(link.seat->mailbox->alarms.gone);
+    const std::uint64_t gone = Memory::acquire(link.local->mailbox->flags.gone);
     const std::uint64_t awaited = pending();
     if (awaited == 0) return true;
     const std::chrono::nanoseconds waited = Clock::now() - start;

@@ -7,17 +7,17 @@
 
 #include "yali/protocol/direct.hpp"
 #include "yali/protocol/exchanges.hpp"
-#include "yali/protocol/failure.hpp"
+#include "yali/protocol/giving_up.hpp"
 
 namespace yali::detail {
 
 /// Sets `longest` to the longest part of any rank. False if the call has failed.
 template <class Lane>
-YALI_SHARED bool hear_lengths(Lane& lane, const Range* parts, std::size_t& longest) {
+YALI_SHARED bool await_lengths(Lane& lane, const Range* parts, std::size_t& longest) {
   using Memory = typename Lane::Memory;
   const Link& link = lane.link;
   double* theirs = lane.factors();  // an alltoallv has no other use for them
-  hear(lane);
+  await_headers(lane);
   lane.each_peer([&](int peer) {
     const Control& control = link.control(peer, link.rank());
     lane.wait([&]() -> std::uint64_t {
@@ -27,7 +27,7 @@ YALI_SHARED bool hear_lengths(Lane& lane, const Range* parts, std::size_t& longe
       if (unpack(lengths[0]) == parts[peer].bytes) return 0;
       // The notice ends this wait too, failing the lane.
       const Notice notice{Cause::kCounts, static_cast<std::uint8_t>(link.rank()), static_cast<std::uint8_t>(peer)};
-      announce<Memory>(link, notice, 0, Greeting{{parts[peer].bytes, 0}}, Greeting{{unpack(lengths[0]), 0}});
+      announce<Memory>(link, notice, 0, CallHeader{{parts[peer].bytes, 0}}, CallHeader{{unpack(lengths[0]), 0}});
       return rank_bit(peer);
     });
   });
@@ -59,7 +59,7 @@ YALI_SHARED std::size_t deal_short_parts(Lane& lane, const Range* parts) {
   send_parts(lane, parts, link.flash_boxes(0), if_short);
   lane.wake_peers();
   std::size_t longest = 0;
-  if (hear_lengths(lane, parts, longest)) receive_parts(lane, parts, link.flash_boxes(0), if_short);
+  if (await_lengths(lane, parts, longest)) receive_parts(lane, parts, link.flash_boxes(0), if_short);
   return longest;
 }
 

@@ -136,14 +136,4 @@ YALI_SHARED auto visit_reduction(DataType type, Op op, Visit visit) {
   }
 }
 
-inline void check_operator(DataType type, Op op) {
-  const char* objection = nullptr;
-  if (op >= Op::kBitAnd && is_floating(type)) objection = "bitwise operators need an integer or bool type";
-  if (op == Op::kPremulSum && !is_floating(type)) objection = "it needs a floating-point type";
-  if (op == Op::kAvg && type == DataType::kBool) objection = "truth values have no average";
-  if (objection != nullptr) {
-    throw InvalidArgument(join("cannot reduce ", facts(type).name, " with ", name(op), ": ", objection));
-  }
-}
-
 }  // namespace yali::detail

@@ -5,7 +5,7 @@
 //   combine(range, to)            reduces that range of every rank's input
 //   fan_out(source, range, to)    copies that range of one rank's input
 //   carry(count, move_of)         makes `count` copies of any alignment, side by side
-//   addresses(), each_address(f), veto_unless(f), outstay()
+//   addresses(), each_address(f), veto_unless(f), await_writers()
 //                                 see vote.hpp
 #pragma once
 
@@ -43,19 +43,16 @@ struct Exposure {
 inline Exposure exposure_of(const Call& call, const Plan& plan, int rank) {
   const Collective collective = call.fingerprint.collective;
   const bool is_root = rank == call.fingerprint.root;
-  const std::size_t ranks = call.parts.size() / 2;
-  const std::size_t sent = has_parts(collective) ? end_of(call.parts.last(ranks)) : call.bytes();
-  const std::size_t received = has_parts(collective) ? end_of(call.parts.first(ranks)) : call.bytes();
-
+  const std::size_t sent = call.send_bytes();
+  const std::size_t received = call.recv_bytes(rank);
   auto low_bits =
       reinterpret_cast<std::uintptr_t>(call.buffers.send) | reinterpret_cast<std::uintptr_t>(call.buffers.recv);
   for (const Range& part : call.parts) low_bits |= part.bytes == 0 ? 0 : part.offset;
   const bool suits = is_personal(collective) || low_bits % sizeof(Packet) == 0;
   switch (collective) {
     case Collective::kAllreduce:
-      return {{sent, received}, suits};
     case Collective::kReduce:
-      return {{sent, is_root ? received : 0}, suits};
+      return {{sent, received}, suits};
     case Collective::kBroadcast:
       return {{is_root ? sent : 0, is_root ? 0 : received}, suits};
     case Collective::kAllgather:
@@ -92,10 +89,10 @@ YALI_SHARED void deal_directly(Lane& lane, const Range* parts, Select select) {
     const int rank = has_root ? call.root : link.peer(turn);
     if (call.collective == Collective::kGather) {
       const Range range = select(Range{0, parts[link.ranks() + rank].bytes});
-      return {rank, addresses.output(rank) + range.offset, link.seat->buffers.send + range.offset, range.bytes};
+      return {rank, addresses.output(rank) + range.offset, link.local->buffers.send + range.offset, range.bytes};
     }
     const Range range = select(Range{0, parts[rank].bytes});
-    return {rank, link.seat->buffers.recv + parts[rank].offset + range.offset, addresses.input(rank) + range.offset,
+    return {rank, link.local->buffers.recv + parts[rank].offset + range.offset, addresses.input(rank) + range.offset,
             range.bytes};
   });
 }

@@ -17,7 +17,7 @@ YALI_SHARED Range part_of(const Link& link, const Range* parts, int rank) {
 template <class Schedule, class Lane>
 YALI_SHARED void share_parts(Lane& lane, const Range* parts) {
   const Link& link = lane.link;
-  const Buffers& buffers = link.seat->buffers;
+  const Buffers& buffers = link.local->buffers;
   const auto piece = [&](int rank, Piece chunk) { return part_of(link, parts, rank).cut(chunk.offset, chunk.bytes); };
   Schedule::one_hop(
       lane,
@@ -38,7 +38,7 @@ YALI_SHARED void share_parts(Lane& lane, const Range* parts) {
 template <class Schedule, class Lane>
 YALI_SHARED void relay_broadcast(Lane& lane) {
   const Link& link = lane.link;
-  std::byte* data = link.seat->buffers.recv;
+  std::byte* data = link.local->buffers.recv;
   const int root = link.task->fingerprint.root;
   const bool is_root = link.rank() == root;
   const auto relayed_by = [&](int rank, Piece chunk) {
@@ -73,13 +73,13 @@ struct Within {
 template <class Lane, class Boxes, class Select>
 YALI_SHARED void send_parts(Lane& lane, const Range* parts, Boxes boxes, Select select) {
   const Link& link = lane.link;
-  lane.scatter(boxes, link.seat->buffers.send, [&](int peer) { return select(parts[link.ranks() + peer]); });
+  lane.scatter(boxes, link.local->buffers.send, [&](int peer) { return select(parts[link.ranks() + peer]); });
 }
 
 template <class Lane, class Boxes, class Select>
 YALI_SHARED void receive_parts(Lane& lane, const Range* parts, Boxes boxes, Select select) {
   const Link& link = lane.link;
-  const Buffers& buffers = link.seat->buffers;
+  const Buffers& buffers = link.local->buffers;
   const auto from = [&](int rank) { return select(parts[rank]); };
   const Piece mine = from(link.ranks() + link.rank());
   std::byte* kept = buffers.recv + from(link.rank()).offset;

@@ -1,9 +1,9 @@
 // Flash: the schedule for small messages. A lane's whole share fits its boxes, and every 8-byte word
 // carries the call's flag, so a hop is one link crossing with no fence and no separate signal.
-// greeting.hpp says why the boxes are free.
+// header.hpp says why the boxes are free.
 #pragma once
 
-#include "yali/protocol/greeting.hpp"
+#include "yali/protocol/header.hpp"
 
 namespace yali::detail {
 
@@ -13,7 +13,7 @@ struct Flash {
     const Link& link = lane.link;
     send(link.flash_boxes(0), link.chunk(0));
     lane.wake_peers();
-    hear(lane);
+    await_headers(lane);
     receive(link.flash_boxes(0), link.chunk(0));
   }
 

@@ -20,16 +20,16 @@
 //   sync()                           joins the lane's threads; false if a wait of any of them failed
 //   once(f), from_one(f)             runs f on one thread; from_one hands its result to all
 //   each_peer(f)                     runs f(peer) on one thread per peer
-//   wake_peers()                     rouses peers that went to sleep in a wait
-//   note_all_present()               after each_peer() has heard them
-//   wipe(at, bytes), give_up(suspicion), factors()
-//                                    see turn.hpp and greeting.hpp
+//   wake_peers()                     wakes peers that went to sleep in a wait
+//   note_all_present()               after each_peer() has their headers
+//   wipe(at, bytes), give_up(state), factors()
+//                                    see sequence.hpp and header.hpp
 //
 // With Flash boxes the receiving primitives wait for their data. After a failed wait they pass nothing on.
 #pragma once
 
-#include "yali/protocol/failure.hpp"
 #include "yali/protocol/flash.hpp"
+#include "yali/protocol/giving_up.hpp"
 #include "yali/protocol/stream.hpp"
 
 namespace yali::detail {

@@ -9,7 +9,7 @@
 // so old data cannot pass for a flag.
 #pragma once
 
-#include "yali/protocol/call.hpp"
+#include "yali/core/call.hpp"
 
 namespace yali::detail {
 
@@ -26,27 +26,33 @@ struct alignas(16) Packet {
 };
 inline constexpr std::uint32_t kPacketData = 8;
 
-struct alignas(kLine) Header {
-  std::uint64_t notice;                  // not zero once any rank has given up; see failure.hpp
-  std::uint64_t reported;                // taken by the one lane that writes this rank's report
-  std::uint64_t mismatch[4];             // the two fingerprints that this rank found to differ, for its peers to quote
-  std::uint64_t proof[kMaxDeviceRanks];  // written by each peer at set-up, to test the path
+struct alignas(kLine) WorkspaceHeader {
+  std::uint64_t notice;       // not zero once any rank has given up; see giving_up.hpp
+  std::uint64_t reported;     // taken by the one lane that writes this rank's report
+  std::uint64_t mismatch[4];  // the two fingerprints that this rank found to differ, for its peers to quote
+  std::uint64_t path_test[kMaxDeviceRanks];  // written by each peer at set-up, to test the path
 };
+
+// For fused operations that work on rows.
+inline constexpr std::uint32_t kRowUnit = 512;  // a piece of a row is a multiple of so many bytes
+inline constexpr std::uint32_t kLongestRow = 128 * kRowUnit;
+inline constexpr std::uint32_t kMostLanesPerRow = 32;
+inline constexpr std::uint32_t kLocalWords = 128;
 
 struct LaneState {
   alignas(kLine) std::uint64_t calls;   // twice the lane's calls in this flag period, plus one while it runs
   alignas(kLine) std::uint32_t asleep;  // the futex of a CPU lane
-  alignas(kLine) std::uint64_t unit_sums[kMostNormUnits];  // an inbox; see cuda/rms_norm.cuh
+  alignas(kLine) std::uint64_t local_words[kLocalWords];  // see device::Lane::words_of
 };
 
 /// What one sender tells one receiver about a call, whatever the algorithm.
 struct alignas(kLine) Control {
-  Packet greeting[2];     // the fingerprint
-  Packet factor;          // under Op::kPremulSum
-  Packet first_data;      // on a CPU, Flash's first packet: it then arrives in the greeting's cache line
-  Packet lengths[2];      // in an alltoallv: the bytes for this receiver, and the sender's longest part
-  std::uint64_t step;     // Stream's progress, under the call's flag
-  std::uint64_t parting;  // how far the sender is with Direct, under the call's flag; see vote.hpp
+  Packet header[2];    // the fingerprint
+  Packet factor;       // under Op::kPremulSum
+  Packet first_data;   // on a CPU, Flash's first packet, which then shares the header's line; on a GPU, see signals.hpp
+  Packet lengths[2];   // in an alltoallv: the bytes for this receiver, and the sender's longest part
+  std::uint64_t step;  // Stream's progress, under the call's flag
+  std::uint64_t access;  // how far the sender is with Direct, under the call's flag; see vote.hpp
 };
 
 /// Two for a call's first chunk, two for later first hops and three for last hops; see stream.hpp.
@@ -67,7 +73,7 @@ struct Layout {
   std::uint32_t slot = ranks * stream_box;
   std::uint32_t region = static_cast<std::uint32_t>(sizeof(LaneState)) + 2 * half + kStreamSlots * slot;
 
-  [[nodiscard]] std::size_t bytes() const { return sizeof(Header) + std::size_t{lanes} * region; }
+  [[nodiscard]] std::size_t bytes() const { return sizeof(WorkspaceHeader) + std::size_t{lanes} * region; }
 };
 
 static_assert(sizeof(Control) == kLine);

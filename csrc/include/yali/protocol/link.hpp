@@ -4,8 +4,8 @@
 #include <chrono>
 #include <cstring>
 
+#include "yali/protocol/mailbox.hpp"
 #include "yali/protocol/plan.hpp"
-#include "yali/protocol/report.hpp"
 
 namespace yali::detail {
 
@@ -26,15 +26,15 @@ inline Task make_task(const Call& call, const Setting& setting, std::chrono::nan
 /// Completes a list of workspaces whose first `ranks` entries are set; see Link::workspaces.
 inline void list_twice(std::byte** workspaces, int ranks) { std::copy_n(workspaces, ranks, workspaces + ranks); }
 
-/// Names the segment of GPU memory that holds a buffer; see offers.hpp. As it is by default, it vetoes Direct.
-struct Offer {
+/// Names the segment of GPU memory that holds a buffer; see segment_table.hpp. The default vetoes Direct.
+struct SegmentRef {
   static constexpr std::uint32_t kNoSlot = ~0U;
 
   std::uint32_t slot = 0;
   std::uint32_t ticket = 0;  // tells the segments apart that the slot has held
 
   /// For a buffer that no peer touches, or that all address alike.
-  static constexpr Offer as_it_is() { return {kNoSlot, 1}; }
+  static constexpr SegmentRef as_it_is() { return {kNoSlot, 1}; }
 };
 
 // A call's two buffers.
@@ -44,12 +44,12 @@ inline constexpr int kRecv = 1;
 struct SegmentTable;
 
 /// The part that is one rank's own.
-struct Seat {
+struct RankArguments {
   int rank;
   Buffers buffers;
   Mailbox* mailbox;
   SegmentTable* segments = nullptr;
-  Offer offers[2] = {};
+  SegmentRef segment_refs[2] = {};
 };
 
 /// One box per sender, at the same offset in every workspace.
@@ -92,13 +92,13 @@ struct Flag {
 
 struct Link : Flag {
   const Task* task;
-  const Seat* seat;
+  const RankArguments* local;
   /// Every rank's workspace as this process addresses it, listed twice over, so that visiting the
   /// peers in turn needs no wrap-around.
   std::byte* const* workspaces;
   std::uint32_t lane;
 
-  [[nodiscard]] YALI_SHARED int rank() const { return seat->rank; }
+  [[nodiscard]] YALI_SHARED int rank() const { return local->rank; }
   [[nodiscard]] YALI_SHARED int ranks() const { return static_cast<int>(task->layout.ranks); }
 
   /// The peer to visit in turn 1 to ranks() - 1. No two ranks visit the same one in a turn.
@@ -117,9 +117,13 @@ struct Link : Flag {
     return Range{0, task->bytes}.cut(std::size_t{lane * plan.chunks + index} * plan.chunk_bytes, plan.chunk_bytes);
   }
 
-  [[nodiscard]] YALI_SHARED Header& header(int owner) const { return *reinterpret_cast<Header*>(workspaces[owner]); }
+  [[nodiscard]] YALI_SHARED WorkspaceHeader& header(int owner) const {
+    return *reinterpret_cast<WorkspaceHeader*>(workspaces[owner]);
+  }
 
-  [[nodiscard]] YALI_SHARED std::uint32_t region() const { return sizeof(Header) + lane * task->layout.region; }
+  [[nodiscard]] YALI_SHARED std::uint32_t region() const {
+    return sizeof(WorkspaceHeader) + lane * task->layout.region;
+  }
 
   [[nodiscard]] YALI_SHARED LaneState& state(int owner) const {
     return *reinterpret_cast<LaneState*>(workspaces[owner] + region());
@@ -158,7 +162,5 @@ struct Link : Flag {
 };
 
 YALI_SHARED std::uint64_t unpack(const Packet& packet) { return packet.high << 32 | (packet.low & 0xffffffff); }
-
-YALI_SHARED constexpr std::uint64_t rank_bit(int rank) { return std::uint64_t{1} << rank; }
 
 }  // namespace yali::detail

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "yali/protocol/call.hpp"
+#include "yali/core/call.hpp"
 #include "yali/protocol/layout.hpp"
 #include "yali/protocol/tuning.hpp"
 
@@ -23,7 +23,7 @@ struct Plan {
   std::uint32_t long_slice_bytes = 0;  // see alltoallv.hpp
   std::size_t portion_bytes = 0;       // what one rank works on under Direct, of a share that all have
   bool may_run_direct = false;         // in place of Stream
-  std::uint8_t lanes_per_row = 1;      // before a Norm
+  std::uint8_t lanes_per_row = 1;      // see Fusion::row_bytes
 
   // For an alltoallv.
 
@@ -61,16 +61,18 @@ inline Plan split(const Call& call, const Layout& layout, Wire wire, bool two_ho
           .slice_bytes = static_cast<std::uint32_t>(slice)};
 }
 
-/// The same before a Norm, where a lane takes whole rows, or one of a power of two of equal pieces of a row.
+/// The same for a fused operation on rows, where a lane takes whole rows, or one of a power of two of equal pieces of a
+/// row.
 inline Plan split_rows(const Call& call, const Layout& layout, Wire wire, bool two_hops, std::size_t lanes,
                        Slices limits) {
-  const std::size_t rows = call.bytes() / call.norm.row_bytes;
+  const std::size_t rows = call.bytes() / call.fusion.row_bytes;
   std::size_t pieces = 1;
-  while (2 * pieces * rows <= lanes && pieces < kMostLanesPerRow && call.norm.row_bytes % (2 * pieces * kNormUnit) == 0)
+  while (call.fusion.splits_rows && 2 * pieces * rows <= lanes && pieces < kMostLanesPerRow &&
+         call.fusion.row_bytes % (2 * pieces * kRowUnit) == 0)
     pieces *= 2;
   const std::size_t owners = slices(call, layout, two_hops);
   const std::size_t capacity = owners * (wire == Wire::kFlash ? layout.flash_box : limits.longest);
-  const std::size_t piece = call.norm.row_bytes / pieces;
+  const std::size_t piece = call.fusion.row_bytes / pieces;
   const std::size_t per_lane = divide_up(rows * pieces, lanes);
   const std::size_t chunks_per_piece = std::bit_ceil(divide_up(piece, capacity));
   const std::size_t chunks = piece > capacity ? per_lane * chunks_per_piece : divide_up(per_lane, capacity / piece);
@@ -122,8 +124,8 @@ inline Plan choose_plan(const Call& call, const Layout& layout, const Tuning& tu
         wire == Wire::kFlash
             ? std::min<std::size_t>(divide_up(bytes, std::min(kFlashLaneBytes, layout.flash_box)), tuning.flash_lanes)
             : std::min<std::size_t>(divide_up(bytes, tuning.stream_lane_bytes), layout.lanes);
-    return (call.norm.row_bytes != 0 ? split_rows : split)(call, layout, wire, two_hops,
-                                                           std::max<std::size_t>(lanes, 1), limits);
+    return (call.fusion.row_bytes != 0 ? split_rows : split)(call, layout, wire, two_hops,
+                                                             std::max<std::size_t>(lanes, 1), limits);
   };
 
   if (collective == Collective::kAlltoallv) return plan_alltoallv(call, layout, tuning, limits);

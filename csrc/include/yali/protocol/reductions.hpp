@@ -16,7 +16,7 @@ YALI_SHARED Range contribution(const Link& link, const Range* parts, int rank) {
 template <class Schedule, class Lane>
 YALI_SHARED void reduce_in_one_hop(Lane& lane, const Range* parts, bool for_all) {
   const Link& link = lane.link;
-  const Buffers& buffers = link.seat->buffers;
+  const Buffers& buffers = link.local->buffers;
   const auto piece = [&](int rank, Piece chunk) {
     return contribution(link, parts, rank).cut(chunk.offset, chunk.bytes);
   };
@@ -38,7 +38,7 @@ YALI_SHARED void reduce_in_one_hop(Lane& lane, const Range* parts, bool for_all)
 template <class Schedule, class Lane>
 YALI_SHARED void reduce_in_two_hops(Lane& lane, bool for_all) {
   const Link& link = lane.link;
-  const Buffers& buffers = link.seat->buffers;
+  const Buffers& buffers = link.local->buffers;
   const int root = link.task->fingerprint.root;
   const bool has_result = for_all || link.rank() == root;
   Schedule::two_hops(

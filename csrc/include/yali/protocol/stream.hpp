@@ -16,7 +16,7 @@
 // the sender unloads it in step s+2.
 #pragma once
 
-#include "yali/protocol/greeting.hpp"
+#include "yali/protocol/header.hpp"
 
 namespace yali::detail {
 
@@ -60,6 +60,9 @@ class Stream {
     }
   }
 
+  /// Free from when a lane has run its collective, or has every peer's header, until it sends its next header.
+  static YALI_SHARED StreamBoxes spare_boxes(const Link& link) { return first_hop(link, 2); }
+
  private:
   static YALI_SHARED StreamBoxes opening(const Link& link) { return link.stream_boxes(link.parity()); }
 
@@ -86,7 +89,7 @@ class Stream {
   template <class Lane>
   static YALI_SHARED bool wait(Lane& lane, std::uint32_t step) {
     const Link& link = lane.link;
-    if (step == 0) hear(lane);
+    if (step == 0) await_headers(lane);
     lane.each_peer([&](int peer) {
       lane.wait([&] {
         const std::uint64_t word = Lane::Memory::acquire(link.control(peer, link.rank()).step);

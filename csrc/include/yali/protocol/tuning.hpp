@@ -5,8 +5,8 @@
 #include <array>
 #include <bit>
 
-#include "yali/config.hpp"
-#include "yali/protocol/call.hpp"
+#include "yali/core/call.hpp"
+#include "yali/core/config.hpp"
 #include "yali/protocol/layout.hpp"
 
 namespace yali::detail {
@@ -16,6 +16,8 @@ inline constexpr std::uint32_t kKiB = 1024;
 inline constexpr std::size_t kMostGpuMemory = 64 << 20;
 
 inline constexpr std::uint32_t kLongestFlashShare = 32 * kKiB;  // of one lane on a GPU
+
+inline constexpr std::uint32_t kShortestStreamBox = 8 * kKiB;  // on a GPU
 
 /// A Flash call takes one more lane for each so many bytes, until it has them all.
 inline constexpr std::uint32_t kFlashLaneBytes = 2 * kKiB;
@@ -153,7 +155,7 @@ inline Setting pcie_setting(std::uint32_t ranks, const GpuBudget& gpu) {
   const auto [on_gpu, tuned, most_waiting] = device_setting(ranks, gpu);
   const std::uint32_t boxes = std::bit_ceil(std::max(ranks, 2U));
   const std::uint32_t lanes = std::min(on_gpu.lanes, gpu.shared ? 32 / boxes : 32);
-  const std::uint32_t box = 64 * kKiB / boxes;
+  const std::uint32_t box = kShortestStreamBox * kMaxDeviceRanks / boxes;
   Tuning tuning = tuned;
   tuning.thresholds = kGpuThresholds[std::countr_zero(boxes) - 1].host_memory;
   tuning.thresholds.never_direct = kAny;

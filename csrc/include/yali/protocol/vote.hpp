@@ -1,29 +1,31 @@
-// What surrounds Direct: the vote before it, and the leave-taking after.
+// What surrounds Direct: the vote before it, and the barrier after.
 //
 // A lane sends each peer the addresses at which that peer has mapped its buffers, or else kUnmapped to all.
 // That is its vote. Every lane i thus sees the same votes, and all run Direct or all run Stream. Other lanes
 // may decide otherwise: both algorithms give a lane the same share, and the same bits.
 //
 // Nobody may touch memory that the program has taken back. So a lane that votes yes first enters at each peer, by an
-// atomic exchange on a word in that peer's workspace, and later says there how it has parted. A lane that fails closes
-// its own words by the same exchange, and stays for those peers that had entered and not yet parted. A later peer
+// atomic exchange on a word in that peer's workspace, and later says there that it has finished or withdrawn. A lane
+// that fails closes its own words by the same exchange, and waits for those peers that are still inside. A later peer
 // finds its word closed, and touches nothing.
 #pragma once
 
-#include "yali/protocol/greeting.hpp"
-#include "yali/protocol/offers.hpp"
+#include "yali/protocol/header.hpp"
+#include "yali/protocol/segment_table.hpp"
 
 namespace yali::detail {
 
 /// Indexed by side and rank.
 struct Addresses {
-  std::uint64_t offered[2][kMaxDeviceRanks];  // this rank's buffers, as each rank addresses them
-  std::uint64_t granted[2][kMaxDeviceRanks];  // each rank's buffers, as this rank addresses them
+  std::uint64_t sent[2][kMaxDeviceRanks];      // this rank's buffers, as each rank addresses them
+  std::uint64_t received[2][kMaxDeviceRanks];  // each rank's buffers, as this rank addresses them
   bool is_vetoed_here;
   bool is_vetoed_by_peer;
 
-  [[nodiscard]] YALI_SHARED const std::byte* input(int rank) const { return bits_as<std::byte*>(granted[kSend][rank]); }
-  [[nodiscard]] YALI_SHARED std::byte* output(int rank) const { return bits_as<std::byte*>(granted[kRecv][rank]); }
+  [[nodiscard]] YALI_SHARED const std::byte* input(int rank) const {
+    return bits_as<std::byte*>(received[kSend][rank]);
+  }
+  [[nodiscard]] YALI_SHARED std::byte* output(int rank) const { return bits_as<std::byte*>(received[kRecv][rank]); }
 };
 
 inline constexpr std::uint32_t kFinished = 1;
@@ -41,53 +43,54 @@ enum class Vote { kAbsent, kYes, kNo };
 template <class Memory>
 YALI_SHARED Vote read_vote(const Link& link, int peer, std::uint64_t (&addresses)[2]) {
   const Packet recv = Memory::load(ballot(link, peer, link.rank(), kRecv));
-  Greeting greeting{};
-  const bool has_greeted = peek_greeting<Memory>(link, peer, greeting);
+  CallHeader header{};
+  const bool has_header = peek_header<Memory>(link, peer, header);
   const Packet send = Memory::acquire(ballot(link, peer, link.rank(), kSend));  // last, as it holds up later loads
-  if (!has_greeted || !greeting.matches(link.task->fingerprint)) return Vote::kAbsent;
+  if (!has_header || !header.matches(link.task->fingerprint)) return Vote::kAbsent;
   if (!link.is_current(send) || !link.is_current(recv)) return Vote::kAbsent;
   addresses[kSend] = unpack(send);
   addresses[kRecv] = unpack(recv);
   return addresses[kSend] == kUnmapped ? Vote::kNo : Vote::kYes;
 }
 
-/// Needs no turn, so a GPU does it while it waits for its own. A barrier must follow.
+/// It needs no sequence number, so a GPU does it while the previous kernel ends. A barrier must follow.
 template <class Lane>
 YALI_SHARED void pin_buffers(Lane& lane, const Range* parts) {
   const Link& link = lane.link;
-  const Seat& seat = *link.seat;
+  const RankArguments& local = *link.local;
   lane.veto_unless([&](int side, int rank) {
-    const std::byte* buffer = side == kSend ? seat.buffers.send : seat.buffers.recv;
+    const std::byte* buffer = side == kSend ? local.buffers.send : local.buffers.recv;
     if (has_parts(link.task->fingerprint.collective))
       buffer += parts[side == kSend ? link.ranks() + rank : rank].offset;
     Addresses& addresses = lane.addresses();
     if (rank == link.rank()) {
-      addresses.offered[side][rank] = addresses.granted[side][rank] = reinterpret_cast<std::uint64_t>(buffer);
+      addresses.sent[side][rank] = addresses.received[side][rank] = reinterpret_cast<std::uint64_t>(buffer);
     } else {
-      addresses.offered[side][rank] = pin<typename Lane::Memory>(seat.segments, seat.offers[side], rank, buffer);
+      addresses.sent[side][rank] = pin<typename Lane::Memory>(local.segments, local.segment_refs[side], rank, buffer);
     }
-    return addresses.offered[side][rank] != kUnmapped;
+    return addresses.sent[side][rank] != kUnmapped;
   });
 }
 
 template <class Lane>
 YALI_SHARED void unpin_buffers(Lane& lane) {
-  const Seat& seat = *lane.link.seat;
+  const RankArguments& local = *lane.link.local;
   lane.each_address([&](int side, int rank) {
-    if (rank == seat.rank) return;
-    unpin<typename Lane::Memory>(seat.segments, seat.offers[side], lane.addresses().offered[side][rank]);
+    if (rank == local.rank) return;
+    unpin<typename Lane::Memory>(local.segments, local.segment_refs[side], lane.addresses().sent[side][rank]);
   });
 }
 
 template <class Memory>
-YALI_SHARED void outstay_peers(const Link& link) {
+YALI_SHARED void close_and_await_writers(const Link& link) {
   YALI_ROLLED
   for (int turn = 1; turn < link.ranks(); ++turn) {
     const int peer = link.peer(turn);
-    std::uint64_t& parting = link.control(peer, link.rank()).parting;
-    const bool has_entered = Memory::exchange(parting, link.flagged(kClosed)) == link.flagged(kEntered);
-    stay<Memory>(link.seat->mailbox->alarms,
-                 [&] { return Memory::acquire(parting) == link.flagged(kClosed) && has_entered ? rank_bit(peer) : 0; });
+    std::uint64_t& access = link.control(peer, link.rank()).access;
+    const bool has_entered = Memory::exchange(access, link.flagged(kClosed)) == link.flagged(kEntered);
+    await_peers<Memory>(link.local->mailbox->flags, [&] {
+      return Memory::acquire(access) == link.flagged(kClosed) && has_entered ? rank_bit(peer) : 0;
+    });
   }
 }
 
@@ -97,34 +100,31 @@ YALI_SHARED bool run_if_all_agree(Lane& lane, Work work) {
   using Memory = typename Lane::Memory;
   const Link& link = lane.link;
   Addresses& addresses = lane.addresses();
-  const auto parting = [&](int sender, int receiver) -> std::uint64_t& {
-    return link.control(sender, receiver).parting;
-  };
+  const auto access = [&](int sender, int receiver) -> std::uint64_t& { return link.control(sender, receiver).access; };
 
   const bool agrees = !addresses.is_vetoed_here;
   lane.each_peer([&](int peer) {
-    Memory::store(ballot(link, link.rank(), peer, kSend),
-                  link.pack(agrees ? addresses.offered[kSend][peer] : kUnmapped));
-    Memory::store(ballot(link, link.rank(), peer, kRecv), link.pack(addresses.offered[kRecv][peer]));
+    Memory::store(ballot(link, link.rank(), peer, kSend), link.pack(agrees ? addresses.sent[kSend][peer] : kUnmapped));
+    Memory::store(ballot(link, link.rank(), peer, kRecv), link.pack(addresses.sent[kRecv][peer]));
   });
   if (!agrees) return false;
   lane.wake_peers();
   lane.each_peer([&](int peer) {
-    const std::uint64_t found = Memory::exchange(parting(link.rank(), peer), link.flagged(kEntered));
+    const std::uint64_t found = Memory::exchange(access(link.rank(), peer), link.flagged(kEntered));
     lane.wait([&]() -> std::uint64_t {
-      std::uint64_t granted[2] = {};
-      const Vote vote = read_vote<Memory>(link, peer, granted);
-      addresses.granted[kSend][peer] = granted[kSend];
-      addresses.granted[kRecv][peer] = granted[kRecv];
+      std::uint64_t received[2] = {};
+      const Vote vote = read_vote<Memory>(link, peer, received);
+      addresses.received[kSend][peer] = received[kSend];
+      addresses.received[kRecv][peer] = received[kRecv];
       if (vote == Vote::kNo) addresses.is_vetoed_by_peer = true;
       return vote != Vote::kAbsent && found != link.flagged(kClosed) ? 0 : rank_bit(peer);
     });
   });
-  link.task->fingerprint.op == Op::kPremulSum ? hear(lane) : lane.note_all_present();
+  link.task->fingerprint.op == Op::kPremulSum ? await_headers(lane) : lane.note_all_present();
 
   const bool starts = lane.sync();
   if (starts && addresses.is_vetoed_by_peer) {
-    lane.each_peer([&](int peer) { Memory::store(parting(link.rank(), peer), link.flagged(kWithdrawn)); });
+    lane.each_peer([&](int peer) { Memory::store(access(link.rank(), peer), link.flagged(kWithdrawn)); });
     return false;
   }
   if (starts) work();
@@ -133,16 +133,16 @@ YALI_SHARED bool run_if_all_agree(Lane& lane, Work work) {
   const bool has_written = writes_to_peers(link.task->fingerprint.collective);
   lane.each_peer([&](int peer) {
     const std::uint64_t word = link.flagged(starts ? kFinished : kWithdrawn);
-    has_written ? Memory::release(parting(link.rank(), peer), word) : Memory::store(parting(link.rank(), peer), word);
+    has_written ? Memory::release(access(link.rank(), peer), word) : Memory::store(access(link.rank(), peer), word);
   });
   lane.wake_peers();
   lane.each_peer([&](int peer) {
     lane.wait(
-        [&] { return Memory::acquire(parting(peer, link.rank())) == link.flagged(kFinished) ? 0 : rank_bit(peer); });
+        [&] { return Memory::acquire(access(peer, link.rank())) == link.flagged(kFinished) ? 0 : rank_bit(peer); });
   });
-  if (!lane.sync()) lane.outstay();
-  if (link.lane == 0 && starts && link.seat->segments != nullptr) {
-    lane.once([&] { Memory::add(link.seat->segments->direct_calls, 1); });
+  if (!lane.sync()) lane.await_writers();
+  if (link.lane == 0 && starts && link.local->segments != nullptr) {
+    lane.once([&] { Memory::add(link.local->segments->direct_calls, 1); });
   }
   return true;
 }

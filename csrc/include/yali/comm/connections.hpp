@@ -1,0 +1,169 @@
+// Sets a group up, and owns what that makes. The ranks meet at once, and each executor waits for its first use.
+#pragma once
+
+#include "yali/cpu/executor.hpp"
+#include "yali/cpu/message_bootstrap.hpp"
+#include "yali/net/net.hpp"
+
+namespace yali::detail {
+
+/// What a front end makes a communicator from.
+struct Setup {
+  std::unique_ptr<Bootstrap> bootstrap;
+  std::unique_ptr<Network> network = nullptr;  // without it, all ranks must be able to share memory
+  CommOptions options = {};
+  Parent parent = {};
+  bool borrows_bootstrap = false;  // from a parent that may be gone by the first call
+  bool is_one_process = false;
+  /// For asynchronous GPU calls, if the front end has streams of its own.
+  std::function<std::shared_ptr<CUstream_st>(int device)> make_stream = nullptr;
+};
+
+class Connections {
+ public:
+  /// Waits for every rank.
+  explicit Connections(Setup& setup)
+      : bootstrap_(std::move(setup.bootstrap)),
+        borrows_bootstrap_(setup.borrows_bootstrap),
+        everyone_(bootstrap_),
+        topology(everyone_, setup.options, setup.parent, setup.is_one_process),
+        network(connect_network(std::move(setup.network), bounded(setup.options.timeout))),
+        health_(start_health(setup.parent, bounded(setup.options.timeout))),
+        health(*health_) {
+    health.add(messenger);
+    if (topology.islands.count() == 1) {
+      everyone_ = rendezvous_of(host_island);
+      return;
+    }
+    everyone_.is_interrupted = [this] { return health.is_interrupted(); };
+    everyone_.find_obstacle = [this, find_exited = everyone_.find_obstacle](const Rendezvous::Round& round) {
+      const std::optional<Failure> failure = health.failure();
+      return failure ? failure : find_exited(round);
+    };
+    net.context.warn(Warning::kIslands,
+                     join("the group's ", topology.size(), " ranks form ", topology.islands.count(),
+                          " islands, and CPU calls between them go through ", network->name(), ": ", topology.why));
+  }
+
+  // Each of these three is for one thread at a time. The first two wait for the island's ranks the first time.
+
+  cpu::Executor& cpu_executor(Timeout timeout) {
+    if (cpu_) return *cpu_;
+    Rendezvous rendezvous = rendezvous_of(host_island);
+    auto made = std::make_unique<cpu::Executor>(host_island, cpu::Workspaces(host_island, rendezvous, timeout));
+    std::unique_lock lock(cpu_pointer_);
+    cpu_ = std::move(made);
+    lock.unlock();
+    monitor(*cpu_);
+    return *cpu_;
+  }
+
+  const GpuConnection& connect_gpu(int device, Timeout timeout) {
+    if (gpu_.executor || gpu_.tested_memory) return gpu_;
+    Rendezvous rendezvous = rendezvous_of(gpu_island);
+    gpu_ = gpu_runtime->connect(gpu_island, rendezvous, device, timeout);
+    if (gpu_.executor) monitor(*gpu_.executor);
+    return gpu_;
+  }
+
+  GpuMessenger& gpu_messenger(int device) {
+    if (!gpu_messenger_) health.add(*(gpu_messenger_ = gpu_runtime->make_messenger(gpu_island, messenger, device)));
+    return *gpu_messenger_;
+  }
+
+  /// Null unless connect_gpu() has found a path.
+  [[nodiscard]] GpuExecutor* gpu_executor() const { return gpu_.executor.get(); }
+
+  /// Any thread.
+  Usage cpu_usage() {
+    const std::lock_guard lock(cpu_pointer_);
+    return cpu_ ? cpu_->usage() : Usage{};
+  }
+
+  /// While no GPU call is being made.
+  Usage gpu_usage() {
+    Usage usage = gpu_.executor ? gpu_.executor->usage() : Usage{};
+    if (gpu_messenger_) gpu_messenger_->add_to(usage);
+    return usage;
+  }
+
+  /// Waits for the queued GPU calls, frees the workspaces and tells the peers. No call may be running.
+  void close() {
+    net.close();
+    // An abort and the watchdog can still reach the executors while this waits.
+    try {
+      if (gpu_.executor && !gpu_.executor->drain()) health.page().note_lasting_kernels();
+      if (gpu_messenger_ && !gpu_messenger_->drain()) health.page().note_lasting_kernels();
+    } catch (const Error&) {  // the context is gone, and its kernels with it
+    }
+    health.forget_parts();
+    gpu_messenger_.reset();
+    messenger.flush();
+    messenger.close();
+    health.watchdog().leave();
+    gpu_.executor.reset();
+    if (network) network->close();
+    const std::lock_guard lock(cpu_pointer_);
+    cpu_.reset();
+  }
+
+ private:
+  std::shared_ptr<Bootstrap> bootstrap_;
+  bool borrows_bootstrap_;
+  Rendezvous everyone_;
+
+ public:
+  const Topology topology;
+  const std::unique_ptr<Network> network;
+
+ private:
+  std::unique_ptr<Health> health_;
+
+ public:
+  Health& health;
+  const Island host_island{topology, topology.islands, health};
+  const Island gpu_island{topology, topology.gpu_islands, health};
+  Messenger messenger{host_island};
+  Net net{topology, host_island, messenger, everyone_, network.get()};
+
+ private:
+  std::unique_ptr<Network> connect_network(std::unique_ptr<Network> given, Timeout timeout) {
+    if (topology.islands.count() == 1) return given;
+    if (!given) throw SetupError("the ranks form several islands, and have no network between them: " + topology.why);
+    everyone_.all_succeed("network", timeout, [&] { given->connect(timeout); });
+    return given;
+  }
+
+  std::unique_ptr<Health> start_health(const Parent& parent, Timeout timeout) {
+    const Islands::Members& mates = topology.islands.mates_of(topology.rank);
+    std::unique_ptr<Health> started;
+    everyone_.all_succeed("status page", timeout, [&] {
+      constexpr std::size_t kBytes = StatusPage::bytes();
+      started =
+          std::make_unique<Health>(topology.map(mates[0], topology.ranks[mates[0]].status_page, kBytes, {{0, kBytes}}),
+                                   topology.islands.index_of(topology.rank), mates, parent.differing_ranks());
+    });
+    return started;
+  }
+
+  /// Over the bootstrap if the island is the whole group, and otherwise over host messages.
+  Rendezvous rendezvous_of(const Island& island) {
+    std::vector<int> all(island.size());
+    std::iota(all.begin(), all.end(), 0);
+    const bool has_bootstrap = island.size() == topology.size() && !borrows_bootstrap_;
+    return rendezvous_among(island, all, messenger, "set-up", has_bootstrap ? bootstrap_ : nullptr);
+  }
+
+  void monitor(Monitored& executor) {
+    health.add(executor);
+    // A rank that failed during set-up had no workspaces to leave its notice in.
+    if (const std::optional<Failure> failure = health.page().first_failure()) raise(*failure);
+  }
+
+  std::mutex cpu_pointer_;
+  std::unique_ptr<cpu::Executor> cpu_;
+  GpuConnection gpu_;
+  std::unique_ptr<GpuMessenger> gpu_messenger_;
+};
+
+}  // namespace yali::detail

@@ -1,0 +1,222 @@
+// A page that all ranks of an island share: who is still there, what each called last, and the first failure.
+//
+// A rank's watchdog thread holds a robust mutex on it. The kernel releases that as soon as the process dies,
+// however it dies, and before the slow business of freeing its memory.
+#pragma once
+
+#include <pthread.h>
+
+#include <atomic>
+#include <charconv>
+#include <exception>
+#include <optional>
+#include <vector>
+
+#include "yali/control/failure.hpp"
+#include "yali/control/process_state.hpp"
+#include "yali/os/shared_memory.hpp"
+#include "yali/protocol/header.hpp"
+
+namespace yali::detail {
+
+class StatusPage {
+ public:
+  static constexpr std::size_t bytes() { return sizeof(Page); }
+
+  /// `names` are the ranks' numbers in the group.
+  StatusPage(HostMapping mapping, int rank, std::vector<int> names)
+      : mapping_(std::move(mapping)),
+        page_(*reinterpret_cast<Page*>(mapping_.get())),
+        rank_(rank),
+        ranks_(static_cast<int>(names.size())),
+        names_(std::move(names)) {}
+
+  // These three are for one thread.
+
+  void enter() {
+    pthread_mutexattr_t attributes;
+    pthread_mutexattr_init(&attributes);
+    pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+    pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+    pthread_mutex_init(&mine().held, &attributes);
+    pthread_mutexattr_destroy(&attributes);
+    pthread_mutex_lock(&mine().held);
+    mine().heartbeat = now();
+    mine().state = State::kPresent;
+  }
+
+  void look_around() {
+    mine().heartbeat = now();
+    for (int peer = 0; peer < ranks_; ++peer) {
+      Entry& entry = page_.ranks[peer];
+      if (State state = entry.state; state == State::kPresent && peer != rank_) {
+        const int result = pthread_mutex_trylock(&entry.held);
+        if (result != EBUSY) entry.state.compare_exchange_strong(state, State::kDead);
+        if (result == 0 || result == EOWNERDEAD) pthread_mutex_unlock(&entry.held);
+      }
+      if (entry.state > State::kPresent) gone_ |= rank_bit(peer);
+    }
+  }
+
+  void leave() {
+    mine().heartbeat = now();
+    mine().state = State::kLeft;
+    pthread_mutex_unlock(&mine().held);
+  }
+
+  /// A bit for each rank that will never do more than it has done.
+  [[nodiscard]] std::uint64_t gone() const { return gone_; }
+
+  /// The same, less the ranks that have left with kernels or graphs that may still run. Only their exit ends those.
+  [[nodiscard]] std::uint64_t gone_from_gpu() const {
+    std::uint64_t ranks = gone();
+    for (int rank = 0; rank < ranks_; ++rank) {
+      if (page_.ranks[rank].may_launch) ranks &= ~rank_bit(rank);
+    }
+    return ranks;
+  }
+
+  /// A rank that sets itself up for GPU messages with a peer says so, since the peer may be waiting for another.
+  void ask_to_pair(int peer) { page_.ranks[peer].asking_to_pair |= rank_bit(rank_); }
+  [[nodiscard]] std::uint64_t asking_to_pair() const { return page_.ranks[rank_].asking_to_pair; }
+
+  /// Before leave().
+  void note_lasting_kernels() { mine().may_launch = true; }
+
+  /// The bit of the group's rank `name`, or 0 if it is on another island.
+  [[nodiscard]] std::uint64_t bit_of(int name) const {
+    const auto found = std::ranges::find(names_, name);
+    return found == names_.end() ? 0 : rank_bit(static_cast<int>(found - names_.begin()));
+  }
+
+  [[nodiscard]] bool is_gone(int name) const { return (gone() & bit_of(name)) != 0; }
+
+  bool is_new(Warning warning) { return mark_new(page_.warning, warning); }
+
+  /// The dead ranks whose last collective some other rank has not even started, so that it cannot have ended.
+  /// A lane that waits for the late rank would not notice them.
+  [[nodiscard]] std::vector<int> died_in_a_call() const {
+    std::uint64_t ranks = 0;
+    for (int dead = 0; dead < ranks_; ++dead) {
+      if (page_.ranks[dead].state != State::kDead) continue;
+      for (int other = 0; other < ranks_; ++other) {
+        const auto is_behind = [&](int side) {
+          return page_.ranks[other].last[side].count < page_.ranks[dead].last[side].count;
+        };
+        if (is_behind(0) || is_behind(1)) ranks |= rank_bit(dead);
+      }
+    }
+    return ranks_of(ranks, names_);
+  }
+
+  [[nodiscard]] bool has_called_on_gpu() const { return page_.ranks[rank_].last[1].count != 0; }
+
+  /// One thread at a time for each type of device.
+  void note_call(const Fingerprint& call, bool on_gpu) {
+    LastCall& last = mine().last[on_gpu ? 1 : 0];
+    const auto header = bits_as<CallHeader>(call);
+    for (const int word : {0, 1}) last.words[word].store(header.words[word], std::memory_order_relaxed);
+    last.count.store(last.count.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  }
+
+  /// Says why this process may soon be gone, for groups in which the error itself did not happen.
+  void note_error(const std::string& message) { mine().error.write(message); }
+
+  /// Unless a rank has posted one before.
+  void post(const Failure& failure) { page_.failure.write(failure.encode()); }
+
+  [[nodiscard]] std::optional<Failure> first_failure() const {
+    const std::optional<std::string_view> posted = page_.failure.read();
+    return posted ? std::optional(Failure::decode(*posted)) : std::nullopt;
+  }
+
+  /// Narrows the failure's lost peers to the first to go, unless another rank died just before, and says how it went.
+  void blame(Failure& failure) const {
+    // A launcher soon kills the others. A rank that went long ago had more likely finished.
+    constexpr Timeout kAftermath = std::chrono::seconds(5);
+    std::uint64_t needed = 0;
+    for (const int peer : failure.peers) needed |= bit_of(peer);
+    if (needed == 0) return;
+    int first = std::countr_zero(needed);
+    const std::int64_t lately = page_.ranks[first].heartbeat - kAftermath.count();
+    for (int rank = 0; rank < ranks_; ++rank) {
+      const Entry& entry = page_.ranks[rank];
+      const bool counts = (needed & rank_bit(rank)) != 0 || (entry.state == State::kDead && entry.heartbeat > lately);
+      if (counts && entry.heartbeat < page_.ranks[first].heartbeat) first = rank;
+    }
+    failure.peers = {names_[first]};
+    failure.departure =
+        page_.ranks[first].state == State::kLeft ? Failure::Departure::kLeft : Failure::Departure::kDied;
+    failure.cause = page_.ranks[first].error.read().value_or("");
+  }
+
+  [[nodiscard]] std::vector<LastCalls> last_calls() const {
+    constexpr Timeout kSilence = std::chrono::milliseconds(500);
+    std::vector<LastCalls> all;
+    for (int rank = 0; rank < ranks_; ++rank) {
+      const Entry& entry = page_.ranks[rank];
+      const auto call = [&](int side) {
+        return bits_as<Fingerprint>(CallHeader{{entry.last[side].words[0], entry.last[side].words[1]}});
+      };
+      const bool is_silent = entry.state == State::kPresent && Timeout(now() - entry.heartbeat) > kSilence;
+      all.push_back({names_[rank], is_silent, {entry.last[0].count, entry.last[1].count}, {call(0), call(1)}});
+    }
+    return all;
+  }
+
+ private:
+  enum class State : std::uint32_t { kAbsent, kPresent, kLeft, kDead };
+
+  /// Written once. Longer messages are cut.
+  template <std::size_t kLength>
+  class Text {
+   public:
+    void write(const std::string& message) {
+      if (claimed_.load() || claimed_.exchange(true)) return;
+      length_ = message.copy(bytes_, kLength);
+    }
+
+    [[nodiscard]] std::optional<std::string_view> read() const {
+      return length_ != 0 ? std::optional(std::string_view(bytes_, length_)) : std::nullopt;
+    }
+
+   private:
+    std::atomic<bool> claimed_;
+    std::atomic<std::size_t> length_;
+    char bytes_[kLength];
+  };
+
+  struct alignas(kLine) LastCall {
+    std::atomic<std::uint64_t> count;
+    std::atomic<std::uint64_t> words[2];
+  };
+
+  struct Entry {
+    pthread_mutex_t held;
+    std::atomic<State> state;
+    std::atomic<bool> may_launch;
+    std::atomic<std::uint64_t> asking_to_pair;
+    std::atomic<std::int64_t> heartbeat;
+    Text<320> error;
+    LastCall last[2];  // on the host and on the GPU
+  };
+
+  struct Page {
+    std::atomic<std::uint32_t> warning;
+    Text<8000> failure;
+    Entry ranks[kMaxHostRanks];
+  };
+
+  static std::int64_t now() { return Timeout(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+  Entry& mine() { return page_.ranks[rank_]; }
+
+  HostMapping mapping_;
+  Page& page_;  // zeroed by the kernel
+  int rank_;
+  int ranks_;
+  std::vector<int> names_;
+
+  std::atomic<std::uint64_t> gone_ = 0;
+};
+
+}  // namespace yali::detail

@@ -1,0 +1,153 @@
+// A block's primitives for Direct. It has Stream's too, for when the vote fails.
+#pragma once
+
+#include "yali/cuda/device/flash_lane.cuh"
+#include "yali/cuda/device/stream_lane.cuh"
+#include "yali/protocol/direct.hpp"
+
+namespace yali::detail::cuda {
+
+/// Out of line, like all that only a failure runs.
+inline __device__ __noinline__ void await_writers_of(const Launch& launch, Flag flag) {
+  close_and_await_writers<Memory>(link_of(launch, flag));
+}
+
+template <class Reducer>
+class DirectLane : public StreamLane<Reducer> {
+ public:
+  using StreamLane<Reducer>::StreamLane;
+  using Block::link;
+
+  static __device__ __forceinline__ Addresses& addresses() {
+    __shared__ Addresses addresses;
+    return addresses;
+  }
+
+  /// On threads that take no part in claiming the sequence number.
+  template <class Body>
+  __device__ __forceinline__ void each_address(Body body) {
+    const int index = static_cast<int>(thread_index());
+    if (index < 2 * link.ranks()) body(index % 2, index / 2);
+  }
+
+  /// Starts a vote, with this rank's veto unless is_mapped(side, rank) says yes for each address.
+  template <class IsMapped>
+  __device__ __forceinline__ void veto_unless(IsMapped is_mapped) {
+    if (thread_index() >= kWarp) return;
+    bool mapped = true;
+    each_address([&](int side, int rank) { mapped = is_mapped(side, rank); });
+    addresses().is_vetoed_here = __all_sync(~0U, static_cast<int>(mapped)) == 0;
+    addresses().is_vetoed_by_peer = false;
+  }
+
+  __device__ __forceinline__ void await_writers() {
+    this->once([&] { await_writers_of(launch_of(link), link); });
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void combine(Range range, std::uint32_t to) {
+    this->with_width([&](auto width) {
+      constexpr int kWidth = decltype(width)::value;
+      constexpr int kBatch = kInFlight / kWidth;
+      const ReduceArguments arguments = this->reduce_arguments();
+      each_batch<kBatch>(range, [&](std::size_t offset, std::uint32_t count) {
+        Vector results[kBatch];
+        reduce_vectors<Reducer, kWidth>(results, arguments, [&](int rank, int i) {
+          return load(addresses().input(rank) + offset, i, count, rank < link.ranks(), /*evict_early=*/true);
+        });
+        deliver<kWidth>(results, offset, count, to);
+      });
+    });
+    each_last_word(range, to, [&](std::size_t offset, std::uint32_t bytes) {
+      AllWords words{};
+#pragma unroll
+      for (int rank = 0; rank < kMaxDeviceRanks; ++rank) {
+        if (rank < link.ranks()) words.at[rank] = load_bytes(addresses().input(rank) + offset, bytes);
+      }
+      return Reducer::reduce(words.at, this->reduce_arguments());
+    });
+  }
+
+  __device__ __forceinline__ void fan_out(int source, Range range, std::uint32_t to) {
+    const std::byte* from = addresses().input(source);
+    each_batch<kInFlight>(range, [&](std::size_t offset, std::uint32_t count) {
+      Vector vectors[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) vectors[i] = load(from + offset, i, count, true, /*evict_early=*/false);
+      deliver<1>(vectors, offset, count, to);
+    });
+    each_last_word(range, to,
+                   [&](std::size_t offset, std::uint32_t bytes) { return load_bytes(from + offset, bytes); });
+  }
+
+  /// Deals tiles to the mover warps, moves first, so that all links are busy at once.
+  template <class MoveOf>
+  __device__ __forceinline__ void carry(int count, MoveOf move_of) {
+    int turn = static_cast<int>(thread_index() / kWarp);
+    if (turn >= kMoverWarps) return;
+    std::size_t longest = 0;
+#pragma unroll 1
+    for (int index = 0; index < count; ++index) longest = max(longest, move_of(index).bytes);
+#pragma unroll 1
+    for (std::size_t offset = 0;; turn += kMoverWarps) {
+#pragma unroll 1
+      for (; turn >= count; turn -= count) offset += kStreamTile;
+      if (offset >= longest) return;
+      const Move move = move_of(turn);
+      const Piece tile = Range{0, move.bytes}.cut(offset, kStreamTile);
+      if (tile.bytes == 0 || move.to == move.from) continue;
+      copy_tile<SlotMemory, UserMemory>(move.to + offset, move.from + offset, tile.bytes);
+    }
+  }
+
+ private:
+  static constexpr std::uint32_t kRow = kMovers * sizeof(Vector);
+
+  /// Calls body(the offset of this thread's first vector, how many of the batch it has). They are a row apart.
+  template <int kBatch, class Body>
+  static __device__ __forceinline__ void each_batch(Range range, Body body) {
+    if (thread_index() >= kMovers) return;
+    const std::size_t end = range.offset + range.bytes / sizeof(Vector) * sizeof(Vector);
+#pragma unroll 1
+    for (std::size_t offset = range.offset + thread_index() * sizeof(Vector); offset < end; offset += kBatch * kRow) {
+      body(offset,
+           kBatch == 1 ? 1 : static_cast<std::uint32_t>(lesser<std::size_t>(divide_up(end - offset, kRow), kBatch)));
+    }
+  }
+
+  static __device__ __forceinline__ Vector load(const std::byte* first, std::uint32_t i, std::uint32_t count,
+                                                bool wanted, bool evict_early) {
+    return load_if(wanted && i < count, reinterpret_cast<const Vector*>(first + i * kRow), evict_early);
+  }
+
+  /// Each rank starts with another one.
+  template <int kUnrolled, int kBatch>
+  __device__ __forceinline__ void deliver(const Vector (&vectors)[kBatch], std::size_t offset, std::uint32_t count,
+                                          std::uint32_t to) {
+#pragma unroll kUnrolled
+    for (int turn = 0; turn < (kUnrolled == 1 ? link.ranks() : kUnrolled); ++turn) {
+      const int rank = link.peer(turn);
+      if (turn >= link.ranks() || (to >> rank & 1) == 0) continue;
+      std::byte* first = addresses().output(rank) + offset;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (i < count) UserMemory::store(reinterpret_cast<Vector*>(first + i * kRow), vectors[i]);
+      }
+    }
+  }
+
+  /// Writes word_of(offset, bytes) for the one or two words after the range's last whole vector.
+  template <class WordOf>
+  __device__ __forceinline__ void each_last_word(Range range, std::uint32_t to, WordOf word_of) {
+    const std::size_t whole = range.bytes / sizeof(Vector) * sizeof(Vector);
+    const Piece last = range.cut(whole + thread_index() * kPacketData, kPacketData);
+    if (last.bytes == 0) return;
+    const std::uint64_t word = word_of(last.offset, last.bytes);
+#pragma unroll 1
+    for (int rank = 0; rank < link.ranks(); ++rank) {
+      if ((to >> rank & 1) != 0) store_bytes(addresses().output(rank) + last.offset, last.bytes, word);
+    }
+  }
+};
+
+}  // namespace yali::detail::cuda

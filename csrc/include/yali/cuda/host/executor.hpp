@@ -1,0 +1,154 @@
+// Launches an island's collectives on one rank's GPU.
+#pragma once
+
+#include "yali/cuda/host/connection.hpp"
+#include "yali/protocol/direct.hpp"
+
+namespace yali::detail::cuda {
+
+class Executor final : public GpuExecutor {
+ public:
+  Executor(const Island& island, Connection connection) : island_(island), connection_(std::move(connection)) {
+    launch_.workspaces = path().workspaces();
+  }
+
+  void run(const Call& call, CudaStream stream, Timeout timeout, std::span<const Companion> companions) override {
+    const OnDevice on_device(connection_.device, connection_.context);
+    connection_.order->enqueue(stream, [&](bool capturing) {
+      prepare(call, timeout, capturing);
+      if (!companions.empty()) return launch_with(companions, stream, timeout);
+      await_late_ranks(stream, capturing);
+      launch_lanes(call.fusion, 1, stream);
+      last_node_ = capturing ? last_node_of(stream) : nullptr;
+    });
+  }
+
+  std::shared_ptr<GpuEvent> last_event() override { return connection_.order->last_event(); }
+  void follow(CudaStream stream) override { connection_.order->follow(stream); }
+
+  bool drain() override {
+    connection_.order->drain();
+    return is_unleased(connection_.resources);
+  }
+
+  void relay_abort(const HostFlags& flags, CudaStream stream) override {
+    const OnDevice on_device(connection_.device);
+    launch(kernels.relay, {1, ranks(), stream}, launch_.workspaces, &flags, abort_notice(island_.rank()));
+  }
+
+  bool keep_mapped(const std::byte* buffer) override {
+    const OnDevice on_device(connection_.device);
+    std::optional<ZeroCopy>& zero_copy = connection_.resources->zero_copy;
+    return zero_copy ? zero_copy->cache().keep_mapped(buffer, peers()) : connection_.shares_addresses;
+  }
+
+  Usage usage() override {
+    Usage mapped;
+    if (auto& zero_copy = connection_.resources->zero_copy) zero_copy->add_to(mapped);
+    Usage usage = counter_.usage(connection_.setting.layout, mapped.direct_calls);
+    usage.path = name(path().transport());
+    usage.why = path().why();
+    usage.workspace_bytes = path().bytes();
+    usage.mapped_bytes = mapped.mapped_bytes;
+    return usage;
+  }
+
+  Mailbox& mailbox() override { return *connection_.resources->mailbox; }
+
+  std::optional<Failure> poll() override { return failure_in(mailbox(), island_.rank(), island_.names()); }
+  [[nodiscard]] const std::uint64_t* failure_flag() const override { return &connection_.resources->mailbox->filled; }
+  void update() override { update_flags(mailbox().flags, island_); }
+  void stop() override { mailbox().flags.request_abort(); }
+
+  /// Soon, and beside any running call.
+  void notify_peers() override {
+    if (poll()) return;  // a lane has left its own notice
+    release_on(connection_.device, [&] {
+      mark_all(path().workspaces(), ranks(), offsetof(WorkspaceHeader, notice), abort_notice(island_.rank()),
+               path().stream());
+      const auto marked = std::make_shared<StreamEvent>();
+      marked->record(path().stream());
+      Leases::all().grant(marked, connection_.resources);
+    });
+  }
+
+ private:
+  [[nodiscard]] const Path& path() const { return connection_.resources->memory; }
+  [[nodiscard]] std::uint32_t ranks() const { return connection_.setting.layout.ranks; }
+  [[nodiscard]] std::uint32_t peers() const { return ((1U << ranks()) - 1) ^ 1U << island_.rank(); }
+
+  [[nodiscard]] LaunchShape shape(dim3 grid, CudaStream stream) const {
+    return {grid, kBlockThreads, stream, connection_.loaded.await_previous};
+  }
+
+  /// Fills in `launch_` for this rank.
+  void prepare(const Call& call, Timeout timeout, bool capturing) {
+    launch_.task = make_task(call, connection_.setting, timeout);
+    launch_.locals[0] = {island_.rank(), call.buffers, &mailbox()};
+    std::ranges::copy(call.parts, launch_.parts);
+    counter_.count(launch_.task.plan);
+    if (launch_.task.plan.may_run_direct) expose_buffers(call, capturing);
+  }
+
+  void expose_buffers(const Call& call, bool capturing) {
+    RankArguments& local = launch_.locals[0];
+    std::optional<ZeroCopy>& zero_copy = connection_.resources->zero_copy;
+    if (zero_copy) local.segments = zero_copy->table();
+    const Exposure exposure = exposure_of(call, launch_.task.plan, island_.rank());
+    if (!exposure.suits_direct) return;
+    const Use use{++exposing_calls_, peers(), capturing};
+    for (const int side : {kSend, kRecv}) {
+      const std::byte* buffer = side == kSend ? call.buffers.send : call.buffers.recv;
+      if (zero_copy) {
+        local.segment_refs[side] = zero_copy->cache().expose(buffer, exposure.bytes[side], use);
+      } else if (connection_.shares_addresses && (exposure.bytes[side] == 0 || describe_segment(buffer).id != 0)) {
+        local.segment_refs[side] = SegmentRef::as_it_is();  // peer access covers cudaMalloc's memory, and not a pool's
+      }
+    }
+  }
+
+  /// See gate_kernel.
+  void await_late_ranks(CudaStream stream, bool capturing) {
+    if (launch_.task.plan.lanes <= connection_.setting.most_waiting_lanes) return;
+    // Right behind the group's previous call, no rank has other work to do first.
+    if (capturing && !connection_.order->starts_graph() && last_node_ != nullptr && last_node_ == last_node_of(stream))
+      return;
+    launch(kernels.gate, shape(1, stream), launch_);
+  }
+
+  void launch_lanes(const Fusion& fusion, unsigned ranks, CudaStream stream) {
+    const Task& task = launch_.task;
+    const LaunchShape lanes = shape({task.plan.lanes, ranks}, stream);
+    if (fusion.kernel_for == nullptr) return launch(kernels.collective(task.fingerprint, task.plan), lanes, launch_);
+    const void* arguments[] = {&launch_, fusion.operation};
+    launch_untyped(fusion.kernel_for(task.plan), lanes, arguments);
+  }
+
+  void launch_with(std::span<const Companion> companions, CudaStream stream, Timeout timeout) {
+    MixedLaunch mixed{launch_.workspaces, {}};
+    unsigned count = 0;
+    const auto add = [&](const Launch& own) {
+      launch_.locals[count] = mixed.ranks[count].local = own.locals[0];
+      mixed.ranks[count].task = own.task;
+      std::ranges::copy(own.parts, mixed.ranks[count++].parts);
+    };
+    add(launch_);
+    for (const Companion& companion : companions) {
+      auto& other = static_cast<Executor&>(*companion.executor);
+      other.prepare(*companion.call, timeout, /*capturing=*/false);
+      add(other.launch_);
+    }
+    const Collective collective = launch_.task.fingerprint.collective;
+    if (reduces(collective) || !has_parts(collective)) return launch_lanes({}, count, stream);
+    launch(kernels.mixed, shape({launch_.task.plan.lanes, count}, stream), mixed);
+  }
+
+  const Island& island_;
+  Connection connection_;
+  Launch launch_{};
+  CallCounter counter_;
+  std::uint64_t exposing_calls_ = 0;
+  cudaGraphNode_t last_node_ = nullptr;  // of the previous call, if it was captured
+};
+
+}  // namespace yali::detail::cuda

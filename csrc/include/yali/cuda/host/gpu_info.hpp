@@ -1,0 +1,137 @@
+// What a rank tells its peers about its GPU, and what follows from that.
+#pragma once
+
+#include <dlfcn.h>
+
+#include <array>
+#include <bit>
+#include <iomanip>
+#include <optional>
+#include <set>
+#include <span>
+
+#include "yali/cuda/host/launch.hpp"
+#include "yali/cuda/host/tenants.hpp"
+
+namespace yali::detail::cuda {
+
+using Uuid = std::array<char, sizeof(cudaUUID_t)>;  // ordinals differ between processes
+
+struct GpuInfo {
+  Uuid uuid;
+  std::uint32_t multiprocessors;
+  std::uint32_t resident_blocks;
+  std::uint32_t visible_gpus;
+  std::uint32_t tenants;           // processes of any job that have come to this GPU
+  std::uint32_t ranks_on_machine;  // of this job, as far as known
+  std::uint32_t is_under_mps;
+  pid_t process = 0;
+  int device = 0;  // its ordinal in that process
+};
+
+inline Uuid uuid_of(int device) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, device), "query the GPU");
+  return std::bit_cast<Uuid>(properties.uuid);
+}
+
+/// As nvidia-smi writes it.
+inline std::string name_gpu(const Uuid& uuid) {
+  std::ostringstream text;
+  text << "GPU" << std::hex << std::setfill('0');
+  for (std::size_t i = 0; i < uuid.size(); ++i)
+    text << (i % 2 == 0 && i != 2 && i <= 10 ? "-" : "") << std::setw(2) << int{static_cast<unsigned char>(uuid[i])};
+  return text.str();
+}
+
+inline std::uint32_t count_visible_gpus() {
+  int visible = 0;
+  check(cudaGetDeviceCount(&visible), "count the GPUs");
+  return visible;
+}
+
+inline GpuInfo describe_gpu(int device, const LoadedKernels& loaded, int ranks_on_machine) {
+  const auto attribute = [&](cudaDeviceAttr name) {
+    int value = 0;
+    if (cudaDeviceGetAttribute(&value, name, device) != cudaSuccess) cudaGetLastError();  // the driver is older than it
+    return static_cast<std::uint32_t>(value);
+  };
+  const std::uint32_t multiprocessors = attribute(cudaDevAttrMultiProcessorCount);
+  const Uuid uuid = uuid_of(device);
+  return {uuid,
+          multiprocessors,
+          multiprocessors * loaded.blocks_per_multiprocessor,
+          count_visible_gpus(),
+          count_tenants(name_gpu(uuid)),
+          static_cast<std::uint32_t>(ranks_on_machine),
+          attribute(cudaDevAttrMpsEnabled),
+          getpid(),
+          device};
+}
+
+/// Every rank computes this from the same values, so all arrive at the same layout.
+inline GpuBudget budget_of(const std::vector<GpuInfo>& ranks, const Config& config) {
+  std::multiset<Uuid> uuids;
+  for (const GpuInfo& rank : ranks) uuids.insert(rank.uuid);
+  const std::size_t distinct = std::set(uuids.begin(), uuids.end()).size();
+  GpuBudget budget{ranks[0].multiprocessors, ranks[0].resident_blocks, 1, distinct < ranks.size(), config};
+  for (const GpuInfo& rank : ranks) {
+    budget.multiprocessors = std::min(budget.multiprocessors, rank.multiprocessors);
+    budget.resident_blocks = std::min(budget.resident_blocks, rank.resident_blocks);
+    // Only under MPS do processes compete for blocks. The job's ranks that have yet to come are taken to spread evenly.
+    const std::size_t expected =
+        rank.is_under_mps == 0 ? 0
+                               : divide_up(rank.ranks_on_machine, std::max<std::size_t>(rank.visible_gpus, distinct));
+    budget.tenants = std::max<std::size_t>({budget.tenants, rank.tenants, uuids.count(rank.uuid), expected});
+  }
+  return budget;
+}
+
+inline bool take_turns(const GpuInfo& first, const GpuInfo& second) {
+  return first.uuid == second.uuid && first.process != second.process &&
+         (first.is_under_mps == 0 || second.is_under_mps == 0);
+}
+
+/// Asks the driver's management library, which also knows the GPUs that CUDA_VISIBLE_DEVICES hides. Nothing if it
+/// cannot see both. Its header is not part of every toolkit.
+inline std::optional<bool> nvml_has_native_atomics(const Uuid& from, const Uuid& to) {
+  static void* const library = dlopen("libnvidia-ml.so.1", RTLD_NOW);
+  const auto succeeds = [](const char* name, auto... arguments) {
+    void* function = library == nullptr ? nullptr : dlsym(library, name);
+    return function != nullptr && reinterpret_cast<int (*)(decltype(arguments)...)>(function)(arguments...) == 0;
+  };
+  const auto find = [&](const Uuid& uuid, void** gpu) {
+    return succeeds("nvmlDeviceGetHandleByUUID", name_gpu(uuid).c_str(), gpu);
+  };
+  static const bool is_started = succeeds("nvmlInit_v2");
+  constexpr int kAtomics = 3;
+  void* gpus[2] = {};
+  int status = 0;
+  if (!is_started || !find(from, &gpus[0]) || !find(to, &gpus[1])) return std::nullopt;
+  return succeeds("nvmlDeviceGetP2PStatus", gpus[0], gpus[1], kAtomics, &status) && status == 0;
+}
+
+/// Why kernels on `device` must not use the memory of another GPU, or nothing. Flags travel inside 8-byte words, and
+/// CUDA promises to keep those whole in a peer's memory only where the link has native atomics.
+inline std::string objection_to_peer(int device, const Uuid& peer) {
+  constexpr const char* kNoAtomics =
+      "their link has no native atomics. If you trust it to keep 8-byte writes whole, set YALI_TRANSPORT=ipc";
+  for (int other = 0; other < static_cast<int>(count_visible_gpus()); ++other) {
+    if (uuid_of(other) != peer) continue;
+    const auto has = [&](cudaDeviceP2PAttr name) {
+      int value = 0;
+      check(cudaDeviceGetP2PAttribute(&value, name, device, other), "query the link between two GPUs");
+      return value != 0;
+    };
+    return !has(cudaDevP2PAttrAccessSupported)
+               ? "they have no peer access. `nvidia-smi topo -p2p r` shows which GPUs have"
+           : !has(cudaDevP2PAttrNativeAtomicSupported) ? kNoAtomics
+                                                       : "";
+  }
+  const std::optional<bool> has_atomics = nvml_has_native_atomics(uuid_of(device), peer);
+  if (has_atomics) return *has_atomics ? "" : kNoAtomics;
+  return "they cannot see each other's GPU. Let each task see all GPUs of its machine: with Slurm, use --gpus-per-node "
+         "in place of --gpus-per-task";
+}
+
+}  // namespace yali::detail::cuda

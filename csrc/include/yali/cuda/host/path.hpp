@@ -1,0 +1,176 @@
+// Finds the fastest way in which some ranks' kernels can reach each other's workspaces, and proves it.
+#pragma once
+
+#include <cstddef>
+#include <list>
+
+#include "yali/cuda/gpu_runtime.hpp"
+#include "yali/cuda/host/gpu_info.hpp"
+#include "yali/cuda/memory/workspace.hpp"
+#include "yali/os/local_socket.hpp"
+
+namespace yali::detail::cuda {
+
+/// One rank's test of a path. Some systems report peer access, and then drop the accesses or never end them.
+class PathTest {
+ public:
+  void write(const Workspaces& workspaces, const Rendezvous& ranks, cudaStream_t stream) {
+    mark_all(workspaces, ranks.size(), offsetof(WorkspaceHeader, path_test) + ranks.rank() * sizeof(kWord), kWord,
+             stream);
+    finish(stream);
+  }
+
+  /// After all have written.
+  void read(const Workspaces& workspaces, const Rendezvous& ranks, cudaStream_t stream) {
+    launch(kernels.path_test, {1, dim3(ranks.size()), stream}, workspaces, ranks.rank(), found_.get());
+    finish(stream);
+    for (int peer = 0; peer < ranks.size(); ++peer) {
+      if (found_->written[peer] == kWord && found_->read[peer] == kWord) continue;
+      throw SetupError(join(found_->written[peer] != kWord ? "a test write by rank " : "a test read from rank ",
+                            ranks.name(peer), " never arrived. ", kRemedy));
+    }
+  }
+
+ private:
+  static constexpr std::uint64_t kWord = 0x79616c69;
+  static constexpr const char* kRemedy = "Check the machine's IOMMU and PCIe ACS settings";
+
+  static void finish(cudaStream_t stream) {
+    constexpr std::chrono::seconds kLongestWait{8};
+    cudaError_t result = cudaSuccess;
+    poll_gpu([&](Timeout waited) {
+      return (result = cudaStreamQuery(stream)) != cudaErrorNotReady || waited > kLongestWait;
+    });
+    if (result == cudaErrorNotReady)
+      throw SetupError(join("a test access did not end in ", kLongestWait.count(), " s. ", kRemedy));
+    check(result, "test the path");
+  }
+
+  MappedHost<PathTestWords> found_ = allocate_mapped<PathTestWords>();
+};
+
+/// Use it with its GPU current.
+class Path {
+ public:
+  /// All ranks of the rendezvous call it. bytes_for(transport) is the size of a workspace. It throws only if
+  /// YALI_TRANSPORT names a path that does not work.
+  template <class BytesFor>
+  void find(const Island& island, Rendezvous& ranks, std::span<const GpuInfo> gpus, Timeout timeout,
+            BytesFor bytes_for) {
+    const Transport wanted = island.config().transport;
+    for (const Transport transport : {Transport::kIpc, Transport::kHost}) {
+      if (wanted != Transport::kAuto && wanted != transport) continue;
+      const std::string obstacle = attempt(ranks, gpus, timeout, transport, wanted == transport, bytes_for(transport));
+      if (obstacle.empty()) {
+        transport_ = transport;
+        if (wanted == transport) why_ = join("YALI_TRANSPORT is ", name(wanted));
+        if (why_.empty()) why_ = "the ranks' GPUs can address each other's memory";
+        return warn(island, ranks, gpus);
+      }
+      if (wanted == transport)
+        throw SetupError(join("YALI_TRANSPORT=", name(wanted), " does not work here: ", obstacle));
+      why_ += join(why_.empty() ? "CUDA IPC is of no use, since " : ". Nor is host memory, since ", obstacle);
+    }
+  }
+
+  [[nodiscard]] bool exists() const { return transport_ != Transport::kAuto; }
+  [[nodiscard]] Transport transport() const { return transport_; }
+  /// Direct's vote needs them. Only a path that was forced can have peers' GPU memory without them.
+  [[nodiscard]] bool has_atomics() const { return has_atomics_; }
+  [[nodiscard]] const std::string& why() const { return why_; }
+  [[nodiscard]] const Workspaces& workspaces() const { return workspaces_; }
+  [[nodiscard]] cudaStream_t stream() const { return tried_.back().stream(); }
+
+  [[nodiscard]] std::size_t bytes() const {
+    std::size_t bytes = 0;
+    for (const Workspace& workspace : tried_) bytes += workspace.bytes();
+    return bytes;
+  }
+
+ private:
+  struct Outcome {
+    std::uint64_t inbox;
+    char obstacle[400];
+  };
+
+  /// Returns the obstacle, which is the same for all.
+  std::string attempt(Rendezvous& ranks, std::span<const GpuInfo> gpus, Timeout timeout, Transport transport,
+                      bool is_forced, std::size_t bytes) {
+    const int me = ranks.rank();
+    std::vector<Outcome> outcomes;
+    std::string obstacle;
+    std::optional<DescriptorInbox> inbox;
+    // A full GPU is an error, and so is a limit of the process. Any other failure is an obstacle to this path alone.
+    const auto step = [&](const char* topic, const std::function<void()>& body) {
+      if (!obstacle.empty()) return;
+      outcomes = ranks.agree(join("GPU ", name(transport), " ", topic), timeout, [&] {
+        Outcome own{};
+        try {
+          body();
+          own.inbox = inbox.value().address();
+        } catch (const LimitError&) {
+          throw;
+        } catch (const Error& error) {
+          if (transport == Transport::kIpc && dynamic_cast<const OutOfMemory*>(&error) != nullptr) throw;
+          join("on rank ", ranks.name(me), " ", reason(error)).copy(own.obstacle, sizeof(own.obstacle) - 1);
+        }
+        return own;
+      });
+      for (const Outcome& outcome : outcomes) obstacle = obstacle.empty() ? outcome.obstacle : obstacle;
+    };
+    step("links", [&] {
+      has_atomics_ = transport == Transport::kIpc;
+      for (int peer = 0; peer < ranks.size() && has_atomics_; ++peer) {
+        const std::string objection =
+            gpus[peer].uuid == gpus[me].uuid ? "" : objection_to_peer(gpus[me].device, gpus[peer].uuid);
+        if (!objection.empty() && !is_forced) throw SetupError(join("with rank ", ranks.name(peer), ", ", objection));
+        has_atomics_ = objection.empty();
+      }
+      inbox.emplace();
+    });
+    step("workspace", [&] {
+      Workspace& workspace = tried_.emplace_back(transport, bytes, ranks.size() > 1);
+      workspaces_.at[me] = workspace.own().get();
+      const Descriptor shared = workspace.take_descriptor();
+      for (int peer = 0; peer < ranks.size(); ++peer) {
+        if (peer != me) DescriptorInbox::send(outcomes[peer].inbox, me, shared);
+      }
+    });
+    step("mapping", [&] {
+      std::map<int, Descriptor> arrived = inbox.value().take();
+      for (int peer = 0; peer < ranks.size(); ++peer) {
+        if (peer != me) workspaces_.at[peer] = tried_.back().open(arrived[peer], ranks.name(peer));
+      }
+      list_twice(workspaces_.at, ranks.size());
+      tests_.emplace_back().write(workspaces_, ranks, stream());
+    });
+    step("test", [&] { tests_.back().read(workspaces_, ranks, stream()); });
+    return obstacle;
+  }
+
+  /// Tells the user what is slow about it.
+  void warn(const Island& island, const Rendezvous& ranks, std::span<const GpuInfo> gpus) const {
+    if (transport_ == Transport::kHost && island.config().transport == Transport::kAuto)
+      island.warn(Warning::kHostMemory, "GPU calls go through host memory, at the speed of PCIe. " + why_);
+    for (int second = 1; second < ranks.size(); ++second) {
+      for (int first = 0; first < second; ++first) {
+        if (!take_turns(gpus[first], gpus[second])) continue;
+        return island.warn(
+            Warning::kTimeSlices,
+            join("ranks ", ranks.name(first), ", ", ranks.name(second),
+                 " share a GPU without MPS and take turns on it, so a call takes about 2 ms instead of a few "
+                 "microseconds. Give each rank a GPU, or run `nvidia-cuda-mps-control -d` before the job"));
+      }
+    }
+  }
+
+  Transport transport_ = Transport::kAuto;
+  bool has_atomics_ = false;
+  std::string why_;
+  Workspaces workspaces_{};
+  // Those that failed are kept too, since their test may still be running.
+  std::list<Workspace> tried_;
+  std::list<PathTest> tests_;
+};
+
+}  // namespace yali::detail::cuda

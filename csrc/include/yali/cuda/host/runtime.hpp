@@ -1,0 +1,102 @@
+// GpuRuntime, implemented with CUDA.
+#pragma once
+
+#include "yali/cuda/host/executor.hpp"
+#include "yali/cuda/host/messenger.hpp"
+
+namespace yali::detail::cuda {
+
+class CudaRuntime final : public GpuRuntime {
+ public:
+  GpuConnection connect(const Island& island, Rendezvous& rendezvous, int device, Timeout timeout) override {
+    Connection connection(island, rendezvous, device, timeout);
+    const Path& path = connection.resources->memory;
+    if (!path.exists()) return {nullptr, path.why(), connection.resources};
+    return {std::make_unique<Executor>(island, std::move(connection))};
+  }
+
+  std::unique_ptr<GpuMessenger> make_messenger(const Island& island, Messenger& host, int device) override {
+    return std::make_unique<DeviceMessenger>(island, host, device);
+  }
+
+  int count_devices() override {
+    static const int count = [] {
+      int devices = 0;
+      if (cudaGetDeviceCount(&devices) == cudaSuccess) return devices;
+      cudaGetLastError();
+      return 0;
+    }();
+    return count;
+  }
+
+  std::size_t identify(int device) override {
+    const Uuid uuid = uuid_of(device);
+    return std::hash<std::string_view>()({uuid.data(), uuid.size()});
+  }
+
+  std::optional<int> device_of(const void* pointer) override {
+    if (pointer == nullptr || count_devices() == 0) return std::nullopt;
+    // The runtime's query would give a thread without a context one on GPU 0.
+    unsigned type = 0;
+    unsigned is_managed = 0;
+    int device = 0;
+    CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                                   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+    void* values[] = {&type, &is_managed, &device};
+    check(YALI_DRIVER(cuPointerGetAttributes)(std::size(names), names, values, reinterpret_cast<CUdeviceptr>(pointer)),
+          "tell where a buffer lies");
+    return type == CU_MEMORYTYPE_DEVICE || is_managed != 0 ? std::optional(device) : std::nullopt;
+  }
+
+  int current_device() override { return cuda::current_device(); }
+  void enrol(int device) override { count_tenants(name_gpu(uuid_of(device))); }
+
+  void select_default_device(int rank) override {
+    if (count_devices() > 1 && current_context() == nullptr)
+      check(cudaSetDevice(rank % count_devices()), "select a GPU");
+  }
+
+  std::shared_ptr<CUstream_st> make_stream(int device) override {
+    const OnDevice on_device(device);
+    return cuda::make_stream();
+  }
+
+  std::shared_ptr<GpuEvent> record(Gpu gpu) override {
+    const OnDevice on_device(gpu.device);
+    const auto event = std::make_shared<StreamEvent>();
+    event->record_here(gpu.stream);
+    return event;
+  }
+
+  std::byte* allocate(std::size_t bytes, Gpu gpu) override {
+    const OnDevice on_device(gpu.device);
+    void* at = nullptr;
+    check(cudaMallocAsync(&at, bytes, gpu.stream),
+          join("allocate ", bytes, " bytes of GPU memory for a contiguous copy"));
+    return static_cast<std::byte*>(at);
+  }
+
+  void release(std::byte* memory, Gpu gpu) override {
+    release_on(gpu.device, [&] { cudaFreeAsync(memory, gpu.stream); });
+  }
+
+  void copy(const Grid& grid, std::size_t width, std::byte* flat, bool to_flat, Gpu gpu) override {
+    const OnDevice on_device(gpu.device);
+    if (grid.is_dense(width)) {
+      return check(cudaMemcpyAsync(to_flat ? flat : grid.data, to_flat ? grid.data : flat, grid.count * width,
+                                   cudaMemcpyDeviceToDevice, gpu.stream),
+                   "copy a buffer");
+    }
+    const auto blocks = static_cast<unsigned>(std::min<std::size_t>(divide_up(grid.count, kMovers), 1024));
+    launch(kernels.pack, {blocks, kMovers, gpu.stream}, grid, width, flat, to_flat);
+  }
+};
+
+/// Makes the GPU available to the whole program.
+inline bool install(const KernelTable& table) {
+  kernels = table;
+  gpu_runtime = &process_wide<CudaRuntime>();
+  return true;
+}
+
+}  // namespace yali::detail::cuda

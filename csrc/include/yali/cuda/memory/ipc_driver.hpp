@@ -1,0 +1,89 @@
+// SegmentDriver with CUDA IPC, which serves memory from cudaMalloc.
+#pragma once
+
+#include <cuda.h>
+
+#include <bit>
+
+#include "yali/cuda/memory/device_memory.hpp"
+#include "yali/cuda/memory/mapping_context.hpp"
+#include "yali/cuda/memory/segment_driver.hpp"
+
+namespace yali::detail::cuda {
+
+inline Segment describe_segment(const void* address) {
+  Segment segment;
+  std::uint64_t can_be_exported = 0;
+  CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_BUFFER_ID, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                                 CU_POINTER_ATTRIBUTE_RANGE_SIZE, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE};
+  void* values[] = {&segment.id, static_cast<void*>(&segment.base), &segment.bytes, &can_be_exported};
+  const CUresult result =
+      YALI_DRIVER(cuPointerGetAttributes)(std::size(names), names, values, reinterpret_cast<CUdeviceptr>(address));
+  return result == CUDA_SUCCESS && can_be_exported != 0 ? segment : Segment{};
+}
+
+/// Make it with its GPU current.
+class IpcDriver final : public SegmentDriver {
+ public:
+  /// Each of the `tenants` ranks on the GPU counts on its share of the memory.
+  IpcDriver(int device, std::uint32_t tenants) : device_(device), tenants_(tenants) {}
+
+  [[nodiscard]] SegmentTable* table() const { return reinterpret_cast<SegmentTable*>(table_.get()); }
+
+  /// Any thread.
+  std::uint64_t read(const std::uint64_t* word) {
+    const std::lock_guard lock(mutex_);
+    copy(staging_.get(), word, sizeof(*word));
+    return (*staging_)[0].low;
+  }
+
+  Segment describe(const void* address) override { return describe_segment(address); }
+
+  void enter() override {
+    check(cudaSetDevice(device_), "select the GPU");
+    cudaStreamCaptureMode for_good = cudaStreamCaptureModeRelaxed;
+    check(cudaThreadExchangeStreamCaptureMode(&for_good), "work beside graph captures");
+  }
+
+  Room room() override {
+    Room room{};
+    check(cudaMemGetInfo(&room.free, &room.total), "query the GPU's memory");
+    return {room.free / tenants_, room.total / tenants_};
+  }
+
+  std::optional<SegmentHandle> export_segment(const Segment& segment) override {
+    cudaIpcMemHandle_t handle{};
+    if (cudaIpcGetMemHandle(&handle, segment.base) != cudaSuccess) return std::nullopt;
+    return std::bit_cast<SegmentHandle>(handle);
+  }
+
+  void write_shifts(std::uint32_t slot, const Shifts& shifts) override {
+    const std::lock_guard lock(mutex_);
+    *staging_ = shifts;
+    copy(table()->entries[slot].shifts, staging_.get(), sizeof(shifts));
+  }
+
+  std::uint64_t read_pins(std::uint32_t slot) override { return read(&table()->entries[slot].pins); }
+
+  std::byte* open(const SegmentHandle& handle) override { return mappings_.open(handle); }
+
+  void close(std::byte* mapping) override {
+    release_on(device_, [&] { mappings_.close(mapping); });
+  }
+
+ private:
+  void copy(void* to, const void* from, std::size_t bytes) {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()), "reach the table of segments");
+    check(cudaStreamSynchronize(stream_.get()), "reach the table of segments");
+  }
+
+  int device_;
+  std::uint32_t tenants_;
+  MappingContext& mappings_ = MappingContext::of(device_);
+  std::mutex mutex_;
+  PrivateStream stream_ = make_stream();
+  MappedHost<Shifts> staging_ = allocate_mapped<Shifts>();
+  DeviceMemory table_ = allocate_zeroed(sizeof(SegmentTable), stream_.get());
+};
+
+}  // namespace yali::detail::cuda

@@ -1,0 +1,47 @@
+// What Linux tells about processes and threads.
+#pragma once
+
+#include <sys/types.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <iterator>
+#include <set>
+#include <vector>
+
+#include "yali/core/error.hpp"
+
+namespace yali::detail {
+
+/// The fields of a `stat` file from the state on, or none if it cannot be read.
+inline std::vector<std::string> read_task(const std::filesystem::path& folder) {
+  std::string line;
+  std::getline(std::ifstream(folder / "stat"), line);
+  std::istringstream fields(line.substr(line.rfind(')') + 1));
+  return {std::istream_iterator<std::string>(fields), {}};
+}
+
+/// Whether its last thread has ended. The kernel has then closed its files, which ends its work on a GPU.
+inline bool has_exited(pid_t process) {
+  constexpr std::size_t kThreads = 17;
+  const std::string folder = join("/proc/", process);
+  const std::vector<std::string> fields = read_task(folder);
+  if (fields.size() > kThreads) return fields[0] == "Z" && fields[kThreads] == "1";
+  std::error_code error;
+  return !std::filesystem::exists(folder, error) && !error;  // it may be this process that is out of descriptors
+}
+
+/// This process's other threads that are on a core or waiting for one.
+inline std::set<std::string> running_threads() {
+  std::set<std::string> threads;
+  std::error_code error;
+  for (std::filesystem::directory_iterator task("/proc/self/task", error), end; task != end; task.increment(error)) {
+    const std::vector<std::string> fields = read_task(task->path());
+    if (!fields.empty() && fields[0] == "R") threads.insert(task->path().filename());
+  }
+  threads.erase(join(gettid()));
+  return threads;
+}
+
+}  // namespace yali::detail

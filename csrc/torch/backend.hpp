@@ -1,0 +1,172 @@
+// The part of the backend that hands calls to the communicator, and gives their requests back as Work.
+#pragma once
+
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/record_function.h>
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "allocator.hpp"
+#include "calls.hpp"
+#include "interrupts.hpp"
+#include "joined_work.hpp"
+#include "messages.hpp"
+
+namespace yali_torch {
+
+using yali::detail::Placement;
+
+/// It does not initialise CUDA.
+inline bool process_uses_cuda() {
+  return at::detail::getCUDAHooks().isBuilt() && c10::getDeviceAllocator(at::kCUDA)->initialized();
+}
+
+/// That GPU, or else the thread's current one, if the process has a context there.
+inline std::optional<int> gpu_in_use(std::optional<int> device) {
+  if (!process_uses_cuda()) return std::nullopt;
+  if (!device) device = c10::impl::VirtualGuardImpl(at::kCUDA).getDevice().index();
+  return at::detail::getCUDAHooks().hasPrimaryContext(static_cast<c10::DeviceIndex>(*device)) ? device : std::nullopt;
+}
+
+class YaliBackend : public c10d::Backend {
+ public:
+  /// `refusal` is empty if this build has kernels, and otherwise the error for a CUDA tensor.
+  YaliBackend(CommPtr group, std::string refusal)
+      : Backend(group->rank(), group->size()), comm(std::move(group)), cuda_refusal(std::move(refusal)) {}
+
+  const CommPtr comm;
+  const std::string cuda_refusal;
+
+  WorkPtr enqueue(CallName name, Calls& calls, bool async, std::chrono::milliseconds timeout) {
+    return count(
+        start(name, calls, async, timeout, [&](const Placement& where) { return comm->enqueue(calls.list, where); }));
+  }
+
+  WorkPtr send(Tensors& tensors, int destination, int tag) override { return post({true, tensors, destination, tag}); }
+  WorkPtr recv(Tensors& tensors, int source, int tag) override { return post({false, tensors, source, tag}); }
+  WorkPtr recvAnysource(Tensors& tensors, int tag) override { return post({false, tensors, std::nullopt, tag}); }
+
+  void setSequenceNumberForGroup() override {}
+  std::uint64_t getSequenceNumberForGroup() override { return collectives_; }
+
+  /// batch_isend_irecv returns one Work if so, as with NCCL, and otherwise one per message, as with Gloo. See
+  /// module.cpp.
+  bool supportsCoalescing() const override { return process_uses_cuda(); }
+
+  void startCoalescing() override {
+    const std::lock_guard lock(coalescing_mutex_);
+    const bool is_new = coalescing_.try_emplace(std::this_thread::get_id()).second;
+    TORCH_CHECK_VALUE(is_new, "yali: this thread is already coalescing the group's calls");
+  }
+
+  WorkPtr endCoalescing() override {
+    std::unique_lock lock(coalescing_mutex_);
+    auto open = coalescing_.extract(std::this_thread::get_id());
+    lock.unlock();
+    TORCH_CHECK_VALUE(!open.empty(), "yali: this thread has not started coalescing the group's calls");
+    Coalesced& calls = open.mapped();
+
+    std::vector<Message> on_cpu;
+    std::vector<Message> on_gpu;
+    for (Message& message : calls.messages) {
+      message.check(size_);
+      const c10::Device device = message.tensors[0].device();
+      std::vector<Message>& batch = device.is_cpu() ? on_cpu : on_gpu;
+      batch.push_back(std::move(message));
+      TORCH_CHECK_VALUE(batch[0].tensors[0].device() == device, "yali: a batch got tensors on ",
+                        batch[0].tensors[0].device(), " and on ", device);
+    }
+    if (!on_cpu.empty()) calls.works.push_back(post(on_cpu));
+    if (!on_gpu.empty()) calls.works.push_back(post(on_gpu));
+    if (calls.works.size() <= 1) return calls.works.empty() ? nullptr : calls.works[0];
+    return c10::make_intrusive<JoinedWork>(rank_, std::move(calls.works));
+  }
+
+ protected:
+  /// Turns the request of enqueue(placement) into Work. Only an asynchronous call has one.
+  template <class Enqueue>
+  WorkPtr start(CallName name, const Operands& operands, bool async, std::chrono::milliseconds timeout,
+                Enqueue enqueue) {
+    Interrupts::note_call();
+    const c10::Device device = operands.device();
+    Placement where{.async = async, .wants_request = async, .staging = operands.copies};
+    if (timeout != c10d::kUnsetTimeout) where.timeout = timeout;
+    if (device.is_cuda()) {
+      TORCH_CHECK_WITH(DistBackendError, cuda_refusal.empty(), cuda_refusal);
+      watch_cuda_allocator();
+      where.gpu = {device.index(), handle_of(current_stream(device))};
+    }
+    return with_torch_errors([&]() -> WorkPtr {
+      if (async && !where.gpu) {
+        auto work = c10::make_intrusive<HostWork>(comm, name, operands);
+        where.on_done = [work, kept = operands.inputs](const std::exception_ptr& error) { work->end(error); };
+        work->request = enqueue(where);
+        return work;
+      }
+      at::RecordFunction record(at::RecordScope::USER_SCOPE);
+      if (record.isActive()) start_record(record, name, operands);
+      yali::Request request = enqueue(where);
+      if (!async) return nullptr;
+      return c10::make_intrusive<DeviceWork>(comm, name.type, operands, std::move(request));
+    });
+  }
+
+  WorkPtr count(WorkPtr collective) {
+    ++collectives_;
+    if (collective) coalesce([&](Coalesced& calls) { calls.works.push_back(collective); });
+    return collective;
+  }
+
+ private:
+  /// What one thread has called since startCoalescing(). Collectives have started, and messages wait for the end.
+  struct Coalesced {
+    std::vector<WorkPtr> works;
+    std::vector<Message> messages;
+  };
+
+  /// Calls add(this thread's Coalesced). False if it is not coalescing.
+  template <class Add>
+  bool coalesce(Add add) {
+    const std::lock_guard lock(coalescing_mutex_);
+    const auto open = coalescing_.find(std::this_thread::get_id());
+    if (open != coalescing_.end()) add(open->second);
+    return open != coalescing_.end();
+  }
+
+  /// In a batch, even the checks wait for its end: PyTorch would not end a batch that an error interrupts.
+  WorkPtr post(Message message) {
+    if (coalesce([&](Coalesced& calls) { calls.messages.push_back(message); })) return nullptr;
+    message.check(size_);
+    return post(std::span(&message, 1));
+  }
+
+  WorkPtr post(std::span<const Message> batch) {
+    Transfers transfers(batch);
+    const auto enqueue = [&](const Placement& where) { return comm->enqueue(transfers.list, where); };
+    if (transfers.device().is_cuda())
+      return start(name_of(batch), transfers, /*async=*/true, c10d::kUnsetTimeout, enqueue);
+    Interrupts::note_call();
+    auto work = c10::make_intrusive<MessageWork>(comm, name_of(batch), transfers);
+    work->source = batch[0].peer.value_or(-1);
+    transfers.list[0].source = &work->source;
+    const auto end = [work](const std::exception_ptr& error) { work->end(error); };
+    work->request = with_torch_errors([&] {
+      return enqueue({.async = true, .staging = transfers.copies, .on_done = end, .is_timed_in_wait = true});
+    });
+    return work;
+  }
+
+  /// As Work does it, so that tools see Yali's calls the way they see other backends'.
+  static void start_record(at::RecordFunction& record, CallName name, const Operands& operands) {
+    const std::vector<c10::IValue> inputs(operands.inputs.begin(), operands.inputs.end());
+    record._setAsync();
+    record.before(name.title, c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
+  }
+
+  std::atomic<std::uint64_t> collectives_ = 0;
+  std::mutex coalescing_mutex_;
+  std::map<std::thread::id, Coalesced> coalescing_;
+};
+
+}  // namespace yali_torch

@@ -1,0 +1,102 @@
+// What only the stand-in can show: which CUDA calls the host makes, and what it leaves behind.
+#define YALI_TEST_ON_GPU 1
+#include <dlfcn.h>
+
+#include "../world.hpp"
+#include "fake.hpp"
+
+namespace {
+thread_local int allocations = 0;
+thread_local int locks = 0;
+}  // namespace
+
+// These count what Yali does, and not the stand-in.
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name,bugprone-reserved-identifier)
+extern "C" void* __libc_malloc(std::size_t);
+
+extern "C" void* malloc(std::size_t bytes) {
+  if (!yali::fake::is_inside) ++allocations;
+  return __libc_malloc(bytes);
+}
+
+extern "C" int pthread_mutex_lock(pthread_mutex_t* mutex) {
+  static std::atomic<int (*)(pthread_mutex_t*)> real = nullptr;
+  if (real == nullptr) real = reinterpret_cast<int (*)(pthread_mutex_t*)>(dlsym(RTLD_NEXT, "pthread_mutex_lock"));
+  if (!yali::fake::is_inside) ++locks;
+  return real.load()(mutex);
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name,bugprone-reserved-identifier)
+
+namespace yali::test {
+namespace {
+
+template <class Condition>
+bool soon(Condition condition) {
+  for (int tries = 0; tries < 10'000 && !condition(); ++tries)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  return condition();
+}
+
+TEST(HotPath, ASmallCallAllocatesNothingAndTakesOneLock) {
+  using namespace detail;
+  Communicator& group = *world().state().group;
+  const auto own = cuda::make_stream();
+  const Array<float> data(std::vector<float>(256 * group.size()));
+  std::byte* bytes = bytes_at(data.data());
+  for (const CudaStream stream : {CudaStream(), own.get()}) {
+    const Placement where{.gpu = Gpu{cuda::current_device(), stream}, .wants_request = false};
+    const auto make_calls = [&] {
+      const Call sum = whole_call(Collective::kAllreduce, DataType::kFloat32, 1024, {bytes, bytes});
+      group.enqueue({&sum, 1}, where);
+      const Call gather = parted_call(Collective::kAllgather, DataType::kFloat32, equal_parts(group.size(), 16),
+                                      {bytes + 16 * group.rank(), bytes}, group.rank());
+      group.enqueue({&gather, 1}, where);
+    };
+    make_calls();
+    allocations = locks = fake::calls = 0;
+    make_calls();
+    const std::array counts{allocations, locks, fake::calls};
+    EXPECT_EQ(counts, (std::array{0, 2 * 1, 2 * (stream == nullptr ? 3 : 5)}));
+    allocations = 0;
+    allreduce(world(), in_place, data.data(), 256, {.stream = stream});
+    EXPECT_EQ(allocations, 0);
+    cudaStreamSynchronize(stream);
+  }
+}
+
+TEST(Teardown, ACommunicatorLeavesNothingMappedAndNeverSynchronisesTheDevice) {
+  Array<float> data(std::vector<float>(3'000'001));
+  ASSERT_TRUE(soon([] { return fake::segment_mappings == 0; }));
+  const int workspaces = fake::workspace_mappings;
+  {
+    MPIComm comm(MPI_COMM_WORLD, kLongestWait);
+    ASSERT_TRUE(register_buffer(comm, data.data()));
+    allreduce(comm, in_place, data);
+    sendrecv(comm, data, (comm.rank() + 1) % comm.size(), data, (comm.rank() + comm.size() - 1) % comm.size());
+    EXPECT_EQ(fake::segment_mappings, comm.size() - 1);
+    barrier(comm);
+  }
+  EXPECT_EQ(fake::segment_mappings, 0);
+  EXPECT_LE(fake::workspace_mappings, workspaces);
+  EXPECT_EQ(fake::device_synchronisations, 0);
+}
+
+TEST(Teardown, AFreedSegmentIsUnmappedByThePeers) {
+  ASSERT_TRUE(soon([] { return fake::segment_mappings == 0; }));
+  barrier(world());
+  {
+    const Array<float> data(std::vector<float>(1000));
+    ASSERT_TRUE(register_buffer(world(), data.data()));
+    barrier(world());
+    EXPECT_EQ(fake::segment_mappings, world().size() - 1);
+    barrier(world());
+  }
+  EXPECT_TRUE(soon([] { return fake::segment_mappings == 0; }));
+}
+
+TEST(Teardown, NoThreadHasTakenAContextOnAnotherGpu) {
+  EXPECT_EQ(fake::gpus_with_context, 1U << world().rank() % fake::kGpus);
+}
+
+}  // namespace
+}  // namespace yali::test

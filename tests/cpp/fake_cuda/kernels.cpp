@@ -1,0 +1,112 @@
+// The stand-in's kernels. A launch runs its lanes one after the other, which lane-to-lane protocols allow.
+#include <yali/cuda/host/runtime.hpp>
+
+#include "../cpu_warp.hpp"
+#include "../direct_lane.hpp"
+#include "fake.hpp"
+
+namespace yali::fake {
+namespace {
+
+using namespace detail;
+using namespace detail::cuda;
+
+struct Memory : cpu::Memory {
+  static void sleep() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
+};
+
+struct Traits {
+  using Memory = fake::Memory;
+  static constexpr bool kReadsInPlace = false;
+  static constexpr std::uint32_t kFlashBox = kLongestFlashShare / 2;
+};
+
+struct Warp : test::CpuWarp<Memory, Warp> {};
+
+void hold_stream(HostFlags& flags) {
+  for (Memory::store(flags.holding, 1); Memory::load(flags.released) == 0;) Memory::sleep();
+}
+
+/// Calls body(index) on a thread each.
+template <class Body>
+void side_by_side(unsigned count, Body body) {
+  std::vector<std::jthread> others;
+  for (unsigned index = 1; index < count; ++index) others.emplace_back(body, index);
+  body(0U);
+}
+
+void run_rank(const Task& task, const RankArguments& local, const Workspaces& workspaces, const Range* parts) {
+  bool ok = true;
+  for (std::uint32_t lane = 0; lane < task.plan.lanes; ++lane) {
+    const Link link{{}, &task, &local, workspaces.at, lane};
+    ok &= task.plan.may_run_direct ? test::DirectLane<Traits>(link).run(parts) : cpu::run_lane<Traits>(link, parts);
+  }
+  if (!ok) hold_stream(local.mailbox->flags);
+}
+
+// NOLINTBEGIN(performance-unnecessary-value-param): kernels take their arguments by value
+
+void collective(Launch launch) {
+  side_by_side(grid.y,
+               [&](unsigned rank) { run_rank(launch.task, launch.locals[rank], launch.workspaces, launch.parts); });
+}
+
+void mixed(MixedLaunch launch) {
+  side_by_side(grid.y, [&](unsigned rank) {
+    run_rank(launch.ranks[rank].task, launch.ranks[rank].local, launch.workspaces, launch.ranks[rank].parts);
+  });
+}
+
+void gate(Launch /*launch*/) {}
+
+void messages(MessageBatch batch) {
+  std::atomic<bool> ok = true;
+  side_by_side(grid.y * kMoverWarps, [&](unsigned warp) {
+    Warp::channel_index = warp / kMoverWarps;
+    if (!run_channel<Warp>(batch, warp % kMoverWarps, std::countr_zero(kMoverWarps))) ok = false;
+  });
+  if (!ok) hold_stream(batch.mailbox->flags);
+}
+
+void mark(Workspaces workspaces, std::size_t offset, std::uint64_t value) {
+  for (unsigned rank = 0; rank < threads.x; ++rank)
+    Memory::release(*reinterpret_cast<std::uint64_t*>(workspaces.at[rank] + offset), value);
+}
+
+void relay(Workspaces workspaces, const HostFlags* flags, std::uint64_t notice) {
+  if (Memory::load(flags->abort) != 0) mark(workspaces, offsetof(WorkspaceHeader, notice), notice);
+}
+
+void path_test(Workspaces workspaces, int rank, PathTestWords* found) {
+  for (unsigned peer = 0; peer < threads.x; ++peer) {
+    found->written[peer] = reinterpret_cast<WorkspaceHeader*>(workspaces.at[rank])->path_test[peer];
+    found->read[peer] = reinterpret_cast<WorkspaceHeader*>(workspaces.at[peer])->path_test[peer];
+  }
+}
+
+void pack(Grid elements, std::size_t width, std::byte* flat, bool to_flat) {
+  for (std::size_t i = 0; i < elements.count; ++i)
+    std::memcpy(to_flat ? flat + i * width : elements.element(i), to_flat ? elements.element(i) : flat + i * width,
+                width);
+}
+
+// NOLINTEND(performance-unnecessary-value-param)
+
+template <class... Parameters>
+auto launchable(void (*kernel)(Parameters...)) {
+  KernelRegistry::add(true, kernel);
+  kernels[reinterpret_cast<const void*>(kernel)] = [kernel](void** arguments) {
+    const auto next = [&] { return *arguments++; };
+    const std::tuple<Parameters...> copies{*static_cast<Parameters*>(next())...};
+    return [=] { std::apply(kernel, copies); };
+  };
+  return kernel;
+}
+
+const Kernel kCollective = launchable(collective);
+const bool kIsInstalled = install({[](const Fingerprint& /*call*/, const Plan& /*plan*/) { return kCollective; },
+                                   launchable(gate), launchable(mixed), launchable(messages), launchable(mark),
+                                   launchable(relay), launchable(path_test), launchable(pack)});
+
+}  // namespace
+}  // namespace yali::fake
