@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PREPARE := $(PYTHON) tools/prepare.py
 CXX_FILES = $(shell find csrc tests examples benchmarks -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+FRAMEWORKS := accelerate transformers pytorch_lightning
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: run test test-cpp test-python test-torch bench report lint format clean
@@ -22,7 +23,7 @@ test-cpp:
 	$(BIN)/python tools/with_mps.py ctest --test-dir build/cpp --output-on-failure
 
 test-python:
-	@$(PREPARE) pytest matplotlib tqdm $(if $(shell command -v mpirun),mpi4py)
+	@$(PREPARE) pytest matplotlib tqdm $(FRAMEWORKS) $(if $(shell command -v mpirun),mpi4py)
 	$(BIN)/python -m pytest $(ARGS)
 
 test-torch:

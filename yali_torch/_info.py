@@ -8,7 +8,7 @@ from yali_torch._backend import backend_of
 
 
 def info(group: dist.ProcessGroup | None = None) -> dict[str, Any]:
-    """Describes this rank's part of the group. docs/pytorch.md lists the entries."""
+    """Describes this rank's part of the group. docs/diagnostics.md lists the entries."""
     backend = backend_of(dist.group.WORLD if group is None else group)
     if backend is None:
         raise ValueError('yali: info needs a process group that this rank belongs to, with the backend "yali"')

@@ -39,6 +39,7 @@ class YaliBackend : public c10d::Backend {
   const std::string cuda_refusal;
 
   WorkPtr enqueue(CallName name, Calls& calls, bool async, std::chrono::milliseconds timeout) {
+    if (calls.copies && calls.copies->error) calls.list.clear();  // they lack buffers, and copy_in() throws
     return count(
         start(name, calls, async, timeout, [&](const Placement& where) { return comm->enqueue(calls.list, where); }));
   }

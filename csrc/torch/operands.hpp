@@ -15,9 +15,18 @@ enum class Use { kRead, kWrite, kUpdate };
 
 class TensorCopies final : public yali::detail::Staging {
  public:
-  const at::Tensor& add(const at::Tensor& tensor, Use use, at::ScalarType type) {
-    return copies_.emplace_back(Copy{tensor, tensor.new_empty(tensor.sizes(), tensor.options().dtype(type)), use}).flat;
+  /// Null if there is no room. That error is thrown when the call runs, so a queued call fails in its place in the
+  /// order.
+  std::byte* add(const at::Tensor& tensor, Use use, at::ScalarType type) try {
+    const at::Tensor flat = tensor.new_empty(tensor.sizes(), tensor.options().dtype(type));
+    copies_.push_back({tensor, flat, use});
+    return yali::detail::bytes_at(flat.mutable_data_ptr());
+  } catch (const c10::Error&) {
+    error = std::current_exception();
+    return nullptr;
   }
+
+  std::exception_ptr error;
 
   void copy_in(yali::CudaStream stream) override {
     each(stream, [](const Copy& copy) {
@@ -40,6 +49,7 @@ class TensorCopies final : public yali::detail::Staging {
 
   template <class Body>
   void each(yali::CudaStream handle, Body body) const {
+    if (error) std::rethrow_exception(error);
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const c10::Device device = copies_[0].flat.device();
     if (device.is_cpu()) return static_cast<void>(std::ranges::for_each(copies_, body));
@@ -66,7 +76,7 @@ struct Operands {
 
   std::byte* copy(const at::Tensor& tensor, Use use, at::ScalarType type) {
     if (!copies) copies = std::make_shared<TensorCopies>();
-    return yali::detail::bytes_at(copies->add(tensor, use, type).mutable_data_ptr());
+    return copies->add(tensor, use, type);
   }
 
   [[nodiscard]] c10::Device device() const {
