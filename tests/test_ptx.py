@@ -14,7 +14,7 @@ ORDERED = r"^\s*(?:@\S+ )?((?:atom|red|fence|membar)\.\S+|(?:ld|st)\S*\.(?:volat
 
 @pytest.fixture(scope="module")
 def ptx(tmp_path_factory):
-    kept = ROOT / "build/cpp/tests/cpp/kernels.ptx"  # by `make test-cpp`
+    kept = ROOT / "build/cpp/tests/cpp/kernels.ptx"  # by CI, or by the C++ tests on a GPU
     if kept.exists() and all(source.stat().st_mtime < kept.stat().st_mtime for source in ROOT.glob("csrc/**/*.*")):
         return kept.read_text()
     output = tmp_path_factory.mktemp("ptx") / "kernels.ptx"

@@ -15,8 +15,6 @@
 
 namespace yali_torch {
 
-using yali::detail::Placement;
-
 /// It does not initialise CUDA.
 inline bool process_uses_cuda() {
   return at::detail::getCUDAHooks().isBuilt() && c10::getDeviceAllocator(at::kCUDA)->initialized();

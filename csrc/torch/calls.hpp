@@ -7,16 +7,11 @@
 
 namespace yali_torch {
 
-using yali::detail::Call;
-using yali::detail::Collective;
-using yali::detail::Parts;
-
 /// One call, or several that were coalesced.
 class Calls : public Operands {
  public:
   /// `name` is the one that the user knows it by.
-  Calls(const char* name, const yali::detail::Communicator& comm)
-      : name_(name), rank_(comm.rank()), ranks_(comm.size()) {}
+  Calls(const char* name, const Communicator& comm) : name_(name), rank_(comm.rank()), ranks_(comm.size()) {}
 
   c10::SmallVector<Call, 1> list;
 
@@ -104,19 +99,17 @@ class Calls : public Operands {
   /// Calls add(index) for each pair of an output and an input.
   template <class Add>
   void coalesce(std::size_t results, const Tensors& given, Add add) {
-    TORCH_CHECK_VALUE(!given.empty(), "yali: ", name_, " got no tensors");
-    TORCH_CHECK_VALUE(results == given.size(), "yali: ", name_, " got ", results, " outputs for ", given.size(),
-                      " inputs");
+    require(!given.empty(), "got no tensors");
+    require(results == given.size(), "got ", results, " outputs for ", given.size(), " inputs");
     for (std::size_t index = 0; index < given.size(); ++index) {
-      TORCH_CHECK_VALUE(given[index].device() == given[0].device(), "yali: ", name_, " got tensors on ",
-                        given[0].device(), " and on ", given[index].device());
+      require(given[index].device() == given[0].device(), "got tensors on ", given[0].device(), " and on ",
+              given[index].device());
       add(index);
     }
   }
 
   void check_length(std::size_t length, const char* role) const {
-    TORCH_CHECK_VALUE(length == static_cast<std::size_t>(ranks_), "yali: ", name_, " got ", length, " ", role,
-                      " tensors for ", ranks_, " ranks");
+    require(length == static_cast<std::size_t>(ranks_), "got ", length, " ", role, " tensors for ", ranks_, " ranks");
   }
 
  private:
@@ -129,13 +122,16 @@ class Calls : public Operands {
     std::byte* base = nullptr;
   };
 
-  [[nodiscard]] int checked_root(std::int64_t root) const { return yali::detail::checked_rank(root, ranks_, "root"); }
+  void require(bool holds, const auto&... otherwise) const {
+    TORCH_CHECK_VALUE(holds, "yali: ", name_, " ", otherwise...);
+  }
+
+  [[nodiscard]] int checked_root(std::int64_t root) const { return checked_rank(root, ranks_, "root"); }
 
   void add_whole(Collective collective, const at::Tensor& tensor, Use use, std::int64_t root) {
     use == Use::kRead ? check_readable(tensor, name_) : check_writable(tensor, name_);
     std::byte* data = locate(tensor, use);
-    list.push_back(
-        yali::detail::whole_call(collective, type_of(tensor), tensor.nbytes(), {data, data}, checked_root(root)));
+    list.push_back(whole_call(collective, type_of(tensor), tensor.nbytes(), {data, data}, checked_root(root)));
     inputs.push_back(tensor);
     outputs.push_back(tensor);
   }
@@ -145,13 +141,13 @@ class Calls : public Operands {
     const Side to = located(output, Use::kWrite, false);
     const auto make = [&](bool copies_input) {
       const Side from = located(input, Use::kRead, copies_input);
-      const Parts& each = (yali::detail::scatters(collective) ? from : to).parts;
+      const Parts& each = (scatters(collective) ? from : to).parts;
       // Away from the root of a gather or scatter, only this rank's part is given. All are as long.
-      return yali::detail::parted_call(
-          collective, type_of(any), each.empty() ? yali::detail::equal_parts(ranks_, any.nbytes()) : each,
-          {from.base, to.base}, rank_, root, collective == Collective::kAlltoallv ? from.parts : Parts());
+      return parted_call(collective, type_of(any), each.empty() ? equal_parts(ranks_, any.nbytes()) : each,
+                         {from.base, to.base}, rank_, root,
+                         collective == Collective::kAlltoallv ? from.parts : Parts());
     };
-    if (yali::detail::overwrites_input(list.emplace_back(make(false)), rank_)) list.back() = make(true);
+    if (overwrites_input(list.emplace_back(make(false)), rank_)) list.back() = make(true);
     inputs.append(input.tensors.begin(), input.tensors.end());
     outputs.append(output.tensors.begin(), output.tensors.end());
   }
@@ -211,20 +207,19 @@ class Calls : public Operands {
 
   void check_own_part(const at::Tensor& single, const char* role, const at::Tensor& listed,
                       const char* listed_role) const {
-    TORCH_CHECK_VALUE(single.numel() == listed.numel(), "yali: ", name_, " got an ", role, " of ", single.numel(),
-                      " elements, but this rank's ", listed_role, " has ", listed.numel());
+    require(single.numel() == listed.numel(), "got an ", role, " of ", single.numel(), " elements, but this rank's ",
+            listed_role, " has ", listed.numel());
   }
 
   void check_kept(std::size_t sent, std::size_t received) const {
-    TORCH_CHECK_VALUE(sent == received, "yali: ", name_, " has rank ", rank_, " send ", sent,
-                      " elements to itself, but receive ", received);
+    require(sent == received, "has rank ", rank_, " send ", sent, " elements to itself, but receive ", received);
   }
 
   [[nodiscard]] Side holding_all(const at::Tensor& whole, const char* role, const at::Tensor& part,
                                  const char* part_role) const {
-    TORCH_CHECK_VALUE(whole.numel() == part.numel() * ranks_, "yali: ", name_, " got an ", role, " of ", whole.numel(),
-                      " elements for ", ranks_, " ", part_role, "s of ", part.numel());
-    return {whole, yali::detail::equal_parts(ranks_, part.nbytes())};
+    require(whole.numel() == part.numel() * ranks_, "got an ", role, " of ", whole.numel(), " elements for ", ranks_,
+            " ", part_role, "s of ", part.numel());
+    return {whole, equal_parts(ranks_, part.nbytes())};
   }
 
   /// The list that only the root has. Each of its tensors has the shape of `part`.
@@ -232,14 +227,14 @@ class Calls : public Operands {
                                    int root) const {
     const std::size_t given = lists.empty() ? 0 : only(lists).size();
     if (root != rank_) {
-      TORCH_CHECK_VALUE(given == 0, "yali: ", name_, " got ", given, " ", role, " tensors on rank ", rank_,
-                        ", but takes them only on its root, rank ", root);
+      require(given == 0, "got ", given, " ", role, " tensors on rank ", rank_,
+              ", but takes them only on its root, rank ", root);
       return {};
     }
     check_length(given, role);
     for (const at::Tensor& tensor : lists[0]) {
-      TORCH_CHECK_VALUE(tensor.sizes() == part.sizes(), "yali: ", name_, " got an ", role, " of shape ", tensor.sizes(),
-                        ", but every part must have the shape ", part.sizes());
+      require(tensor.sizes() == part.sizes(), "got an ", role, " of shape ", tensor.sizes(),
+              ", but every part must have the shape ", part.sizes());
     }
     return lists[0];
   }
@@ -248,17 +243,14 @@ class Calls : public Operands {
   [[nodiscard]] Parts split(const at::Tensor& tensor, c10::IntArrayRef splits, const char* role) const {
     const std::int64_t rows = tensor.dim() == 0 ? 1 : tensor.size(0);
     if (splits.empty()) {
-      TORCH_CHECK_VALUE(rows % ranks_ == 0, "yali: ", name_, " got an ", role, " of ", rows,
-                        " rows, which do not divide among ", ranks_, " ranks");
-      return yali::detail::equal_parts(ranks_, tensor.nbytes() / ranks_);
+      require(rows % ranks_ == 0, "got an ", role, " of ", rows, " rows, which do not divide among ", ranks_, " ranks");
+      return equal_parts(ranks_, tensor.nbytes() / ranks_);
     }
-    TORCH_CHECK_VALUE(std::ssize(splits) == ranks_, "yali: ", name_, " got ", splits.size(), " ", role, " splits for ",
-                      ranks_, " ranks");
+    require(std::ssize(splits) == ranks_, "got ", splits.size(), " ", role, " splits for ", ranks_, " ranks");
     const bool in_range = std::ranges::all_of(splits, [&](std::int64_t count) { return count >= 0 && count <= rows; });
-    TORCH_CHECK_VALUE(in_range && std::reduce(splits.begin(), splits.end()) == rows, "yali: ", name_, " got the ", role,
-                      " splits ", splits, ", which must be counts that add up to the ", role, "'s ", rows, " rows");
-    return yali::detail::packed_parts(ranks_,
-                                      [&](int rank) { return rows == 0 ? 0 : tensor.nbytes() / rows * splits[rank]; });
+    require(in_range && std::reduce(splits.begin(), splits.end()) == rows, "got the ", role, " splits ", splits,
+            ", which must be counts that add up to the ", role, "'s ", rows, " rows");
+    return packed_parts(ranks_, [&](int rank) { return rows == 0 ? 0 : tensor.nbytes() / rows * splits[rank]; });
   }
 
   const char* name_;

@@ -149,12 +149,12 @@ class Collectives : public YaliBackend {
   }
 
   /// The current stream of the GPU that this rank works on, if it works on one.
-  std::optional<yali::detail::Gpu> gpu_stream_in_use(const c10d::BarrierOptions& options) const {
+  std::optional<Gpu> gpu_stream_in_use(const c10d::BarrierOptions& options) const {
     std::optional<int> device = comm->device();
     if (!device && options.device && options.device->is_cuda() && options.device->has_index())
       device = options.device->index();
     if (!(device = gpu_in_use(device))) return std::nullopt;
-    return yali::detail::Gpu{*device, handle_of(current_stream({at::kCUDA, static_cast<c10::DeviceIndex>(*device)}))};
+    return Gpu{*device, handle_of(current_stream({at::kCUDA, static_cast<c10::DeviceIndex>(*device)}))};
   }
 };
 

@@ -7,6 +7,8 @@
 
 namespace yali_torch {
 
+using namespace yali::detail;
+
 /// Runs `body`. A refused call becomes a ValueError, and any failure of the group a DistBackendError.
 template <class Body>
 auto with_torch_errors(Body body) {

@@ -14,7 +14,7 @@ struct Message {
   void check(int ranks) const {
     const char* call = sends ? "send" : "recv";
     sends ? check_readable(only(tensors, call), call) : check_writable(only(tensors, call), call);
-    if (peer) with_torch_errors([&] { yali::detail::checked_rank(*peer, ranks, "peer"); });
+    if (peer) with_torch_errors([&] { checked_rank(*peer, ranks, "peer"); });
     TORCH_CHECK_VALUE(peer || tensors[0].is_cpu(), "yali: recv into a CUDA tensor needs a source rank");
   }
 };
@@ -34,24 +34,24 @@ struct Transfers : Operands {
       // A receive copies in first: a CPU message may fill only its start, and CUDA must load its copy kernel now,
       // since behind the receive that would wait for the sender.
       list.push_back({message.sends,
-                      message.peer.value_or(yali::detail::kAnyPeer),
+                      message.peer.value_or(kAnyPeer),
                       {{}, tensor.is_cuda() ? 0 : message.tag},  // NCCL ignores tags
                       locate(tensor, message.sends ? Use::kRead : Use::kUpdate),
                       tensor.nbytes(),
-                      yali::detail::is_floating(type_of(tensor))});
+                      is_floating(type_of(tensor))});
     }
     // Unlike in C++, receives may overlap: PyTorch's pipelines warm up both neighbours with one tensor.
     for (std::size_t index = 0; index < list.size(); ++index) {
-      yali::detail::Transfer& sent = list[index];
-      const auto overwrites = [&](const yali::detail::Transfer& other) {
-        return !other.sends && yali::detail::overlap(sent.data, sent.bytes, other.data, other.bytes);
+      Transfer& sent = list[index];
+      const auto overwrites = [&](const Transfer& other) {
+        return !other.sends && overlap(sent.data, sent.bytes, other.data, other.bytes);
       };
       if (sent.sends && std::ranges::any_of(list, overwrites))
         sent.data = locate(inputs[index], Use::kRead, /*must_copy=*/true);
     }
   }
 
-  std::vector<yali::detail::Transfer> list;
+  std::vector<Transfer> list;
 };
 
 }  // namespace yali_torch

@@ -7,7 +7,7 @@ namespace yali_torch {
 
 class MonitoredBarrier {
  public:
-  explicit MonitoredBarrier(yali::detail::Communicator& comm) : comm_(comm) {}
+  explicit MonitoredBarrier(Communicator& comm) : comm_(comm) {}
 
   void pass(std::chrono::milliseconds timeout, bool name_all) {
     comm_.health().check_usable();
@@ -18,23 +18,22 @@ class MonitoredBarrier {
     }
     if (missing.empty()) return;
     // Programs and PyTorch's tests look for Gloo's phrases.
-    const std::string culprits = "R" + yali::detail::name_ranks(missing).substr(1) + " failed to pass monitoredBarrier";
+    const std::string culprits = "R" + name_ranks(missing).substr(1) + " failed to pass monitoredBarrier";
     comm_.abort();
     if (comm_.rank() == 0) {
-      throw yali::TimeoutError(
-          yali::detail::join("Rank 0 timed out in monitoredBarrier after ", timeout.count(), " ms: ", culprits));
+      throw yali::TimeoutError(join("Rank 0 timed out in monitoredBarrier after ", timeout.count(), " ms: ", culprits));
     }
-    throw yali::TimeoutError(yali::detail::join(
-        "Rank ", comm_.rank(),
-        " successfully reached monitoredBarrier, but received errors while waiting for send/recv from rank 0: ",
-        culprits));
+    throw yali::TimeoutError(
+        join("Rank ", comm_.rank(),
+             " successfully reached monitoredBarrier, but received errors while waiting for send/recv from rank 0: ",
+             culprits));
   }
 
  private:
   using Sheet = std::vector<char>;  // says of each rank whether it is absent
 
   Sheet take_attendance(std::chrono::milliseconds timeout) {
-    const auto deadline = std::chrono::steady_clock::now() + yali::detail::bounded(timeout);
+    const auto deadline = std::chrono::steady_clock::now() + bounded(timeout);
     std::vector<yali::Request> arrivals(comm_.size());
     // The deadline is kept here, because the messenger's would end the group before the others are told.
     for (int peer = 1; peer < comm_.size(); ++peer)
@@ -63,16 +62,13 @@ class MonitoredBarrier {
   /// Sends the sheet, or receives into it.
   yali::Request post(bool sends, int peer, const std::shared_ptr<Sheet>& sheet,
                      std::optional<std::chrono::milliseconds> timeout = {}) {
-    const yali::detail::Transfer transfer{sends,
-                                          peer,
-                                          {"monitored_barrier()"},
-                                          sheet ? yali::detail::bytes_at(sheet->data()) : nullptr,
-                                          sheet ? sheet->size() : 0};
+    const Transfer transfer{
+        sends, peer, {"monitored_barrier()"}, sheet ? bytes_at(sheet->data()) : nullptr, sheet ? sheet->size() : 0};
     return comm_.enqueue({&transfer, 1},
                          {.async = true, .timeout = timeout, .on_done = [kept = sheet](const auto& /*error*/) {}});
   }
 
-  yali::detail::Communicator& comm_;
+  Communicator& comm_;
 };
 
 }  // namespace yali_torch

@@ -15,21 +15,19 @@ namespace yali_torch {
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 
 /// The transfer's memory, which the tensor does not own.
-inline std::vector<at::Tensor> as_tensor(const yali::detail::Transfer& transfer, c10::Device device) {
+inline std::vector<at::Tensor> as_tensor(const Transfer& transfer, c10::Device device) {
   return {at::for_blob(transfer.data, {static_cast<std::int64_t>(transfer.bytes)})
               .options(at::dtype(at::kByte).device(device))
               .target_device(device)
               .make_tensor()};
 }
 
-class NcclBridge final : public yali::detail::GpuBridge {
+class NcclBridge final : public GpuBridge {
  public:
   NcclBridge(BackendPtr backend, int device)
-      : backend_(std::move(backend)), connected_(yali::detail::run_detached([backend = backend_, device] {
+      : backend_(std::move(backend)), connected_(run_detached([backend = backend_, device] {
           backend->eagerConnectSingleDevice({at::kCUDA, static_cast<c10::DeviceIndex>(device)});
         })) {}
-  NcclBridge(const NcclBridge&) = delete;
-  NcclBridge& operator=(const NcclBridge&) = delete;
 
   ~NcclBridge() override {
     end(&c10d::Backend::shutdown);
@@ -42,7 +40,7 @@ class NcclBridge final : public yali::detail::GpuBridge {
     return true;
   }
 
-  void start(std::span<const yali::detail::Transfer> transfers, yali::detail::Gpu gpu) override {
+  void start(std::span<const Transfer> transfers, Gpu gpu) override {
     const c10::Device device(at::kCUDA, static_cast<c10::DeviceIndex>(gpu.device));
     work_ = nullptr;
     stream_ = SideStreams::find(gpu.stream, device);
@@ -50,7 +48,7 @@ class NcclBridge final : public yali::detail::GpuBridge {
     if (std::ranges::all_of(transfers, [](const auto& transfer) { return transfer.bytes == 0; })) return;
     backend_->startCoalescing();
     try {
-      for (const yali::detail::Transfer& transfer : transfers) {
+      for (const Transfer& transfer : transfers) {
         if (transfer.bytes == 0) continue;
         std::vector<at::Tensor> bytes = as_tensor(transfer, device);
         transfer.sends ? backend_->send(bytes, transfer.peer, 0) : backend_->recv(bytes, transfer.peer, 0);
@@ -78,7 +76,7 @@ class NcclBridge final : public yali::detail::GpuBridge {
   /// In the background, like connecting, since both can wait for a peer without a deadline.
   void end(void (c10d::Backend::*way)()) {
     std::call_once(ending_, [&] {
-      ended_ = yali::detail::run_detached([backend = backend_, connected = connected_, way] {
+      ended_ = run_detached([backend = backend_, connected = connected_, way] {
         connected.wait();
         ((*backend).*way)();
       });

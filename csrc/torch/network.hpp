@@ -13,7 +13,7 @@
 
 namespace yali_torch {
 
-class TorchNetwork final : public yali::detail::Network {
+class TorchNetwork final : public Network {
  public:
   /// The group that owns this owns the bootstrap too.
   explicit TorchNetwork(const StoreBootstrap& bootstrap)
@@ -24,7 +24,7 @@ class TorchNetwork final : public yali::detail::Network {
   [[nodiscard]] int highest_tag() const override { return INT32_MAX; }
   [[nodiscard]] bool takes_threads() const override { return true; }
 
-  void connect(yali::detail::Timeout timeout) override {
+  void connect(Timeout timeout) override {
     broadcast_ = std::make_unique<StoreBroadcast>(bootstrap_.own_store());
     gloo_ = ask<BackendPtr>("make_gloo", part_of_store("gloo"), rank_, size_, timeout);
   }
@@ -35,7 +35,7 @@ class TorchNetwork final : public yali::detail::Network {
     gloo_ = nullptr;
   }
 
-  std::unique_ptr<yali::detail::NetRequest> start(const yali::detail::Transfer& transfer) override {
+  std::unique_ptr<NetRequest> start(const Transfer& transfer) override {
     const std::lock_guard lock(mutex_);
     if (!gloo_) throw yali::AbortError("the group was destroyed");
     return std::make_unique<GlooRequest>(*gloo_, transfer);
@@ -47,37 +47,34 @@ class TorchNetwork final : public yali::detail::Network {
   /// Gloo refuses a receive once the connection has closed. Nothing is ever sent to this one.
   bool has_lost(int rank) override {
     try {
-      start({false, rank, {{}, yali::detail::kProbeTag}, nullptr, 0});
+      start({false, rank, {{}, kProbeTag}, nullptr, 0});
       return false;
     } catch (const std::exception&) {
       return true;
     }
   }
 
-  yali::detail::GpuReach gpu_reach() override {
-    using yali::detail::GpuReach;
+  GpuReach gpu_reach() override {
     return !ask<bool>("has_nccl")          ? GpuReach::kNone
            : ask<bool>("nccl_shares_gpus") ? GpuReach::kAll
                                            : GpuReach::kOtherGpus;
   }
 
-  std::unique_ptr<yali::detail::GpuBridge> make_gpu_bridge(const std::string& name, std::span<const int> ranks,
-                                                           int device) override {
+  std::unique_ptr<GpuBridge> make_gpu_bridge(const std::string& name, std::span<const int> ranks, int device) override {
     const auto index = std::ranges::find(ranks, rank_) - ranks.begin();
     return std::make_unique<NcclBridge>(ask<BackendPtr>("make_nccl", part_of_store(name), index, ranks.size()), device);
   }
 
  private:
-  class GlooRequest final : public yali::detail::NetRequest {
+  class GlooRequest final : public NetRequest {
    public:
-    GlooRequest(c10d::Backend& gloo, const yali::detail::Transfer& transfer)
-        : source_(transfer.sends ? nullptr : transfer.source) {
+    GlooRequest(c10d::Backend& gloo, const Transfer& transfer) : source_(transfer.sends ? nullptr : transfer.source) {
       const auto tag = static_cast<int>(transfer.envelope.tag);
       std::vector<at::Tensor> bytes =
-          as_tensor(transfer.bytes != 0 ? transfer : yali::detail::Transfer{{}, {}, {}, &filler_, 1}, at::kCPU);
-      work_ = transfer.sends                            ? gloo.send(bytes, transfer.peer, tag)
-              : transfer.peer == yali::detail::kAnyPeer ? gloo.recvAnysource(bytes, tag)
-                                                        : gloo.recv(bytes, transfer.peer, tag);
+          as_tensor(transfer.bytes != 0 ? transfer : Transfer{{}, {}, {}, &filler_, 1}, at::kCPU);
+      work_ = transfer.sends              ? gloo.send(bytes, transfer.peer, tag)
+              : transfer.peer == kAnyPeer ? gloo.recvAnysource(bytes, tag)
+                                          : gloo.recv(bytes, transfer.peer, tag);
     }
 
     bool await() override {

@@ -13,14 +13,14 @@ namespace yali_torch {
 
 enum class Use { kRead, kWrite, kUpdate };
 
-class TensorCopies final : public yali::detail::Staging {
+class TensorCopies final : public Staging {
  public:
   /// Null if there is no room. That error is thrown when the call runs, so a queued call fails in its place in the
   /// order.
   std::byte* add(const at::Tensor& tensor, Use use, at::ScalarType type) try {
     const at::Tensor flat = tensor.new_empty(tensor.sizes(), tensor.options().dtype(type));
     copies_.push_back({tensor, flat, use});
-    return yali::detail::bytes_at(flat.mutable_data_ptr());
+    return bytes_at(flat.mutable_data_ptr());
   } catch (const c10::Error&) {
     error = std::current_exception();
     return nullptr;
@@ -71,7 +71,7 @@ struct Operands {
   std::byte* locate(const at::Tensor& tensor, Use use, bool must_copy = false) {
     if (must_copy || !tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg())
       return copy(tensor, use, tensor.scalar_type());
-    return yali::detail::bytes_at(use == Use::kRead ? tensor.const_data_ptr() : tensor.mutable_data_ptr());
+    return bytes_at(use == Use::kRead ? tensor.const_data_ptr() : tensor.mutable_data_ptr());
   }
 
   std::byte* copy(const at::Tensor& tensor, Use use, at::ScalarType type) {

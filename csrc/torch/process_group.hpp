@@ -10,9 +10,6 @@
 namespace yali_torch {
 
 class ProcessGroupYali final : public Collectives {
-  using Closing = yali::detail::Closing;
-  using Communicator = yali::detail::Communicator;
-
  public:
   using StorePtr = c10::intrusive_ptr<c10d::Store>;
 
@@ -23,10 +20,10 @@ class ProcessGroupYali final : public Collectives {
     const auto released = without_gil();
     auto bootstrap = std::make_unique<StoreBootstrap>(store, rank, size);
     auto network = std::make_unique<TorchNetwork>(*bootstrap);
-    yali::detail::Setup setup{.bootstrap = std::move(bootstrap),
-                              .network = std::move(network),
-                              .options = options,
-                              .make_stream = SideStreams::source()};
+    Setup setup{.bootstrap = std::move(bootstrap),
+                .network = std::move(network),
+                .options = options,
+                .make_stream = SideStreams::source()};
     if (parent != nullptr) {
       setup.parent = {&parent->comm->health().page(), std::move(ranks_in_parent)};
       setup.options.ranks_on_machine = std::max(options.ranks_on_machine, parent->comm->topology().ranks_on_machine);
@@ -34,13 +31,13 @@ class ProcessGroupYali final : public Collectives {
     CommPtr made = with_torch_errors([&] {
       // So that sub-groups count this rank even before its first GPU call, whatever the launcher has told them.
       if (const std::optional<int> device = cuda_refusal.empty() ? gpu_in_use(std::nullopt) : std::nullopt)
-        yali::detail::gpu_runtime->enrol(*device);
+        gpu_runtime->enrol(*device);
       return Communicator::create(std::move(setup));
     });
     auto group = c10::make_intrusive<ProcessGroupYali>(std::move(made), std::move(store), std::move(cuda_refusal));
     const std::lock_guard lock(live_groups_mutex);
     std::erase_if(live_groups, [](const auto& known) { return known.expired(); });
-    live_groups.emplace_back(group);
+    live_groups.emplace_back(c10::intrusive_ptr<Collectives>(group));
     return group;
   }
 
@@ -85,8 +82,7 @@ class ProcessGroupYali final : public Collectives {
 
   c10::intrusive_ptr<c10d::Backend> split(const StorePtr& store, const std::vector<int>& ranks,
                                           const c10::intrusive_ptr<Options>& options) override {
-    for (const int member : ranks)
-      with_torch_errors([&] { yali::detail::checked_rank(member, size_, "split_group: rank"); });
+    for (const int member : ranks) with_torch_errors([&] { checked_rank(member, size_, "split_group: rank"); });
     const auto me = std::ranges::find(ranks, rank_);
     if (me == ranks.end()) return nullptr;
     return create(c10::make_intrusive<c10d::PrefixStore>(c10::str("split ", c10::ArrayRef(ranks)), store),
@@ -126,7 +122,7 @@ class ProcessGroupYali final : public Collectives {
     std::unique_lock lock(live_groups_mutex);
     const auto known = std::exchange(live_groups, {});
     lock.unlock();
-    std::vector<c10::intrusive_ptr<ProcessGroupYali>> groups;
+    std::vector<c10::intrusive_ptr<Collectives>> groups;
     for (const auto& weak : known) {
       if (auto group = weak.lock(); group && !group->comm->health().is_forked_copy())
         groups.push_back(std::move(group));
@@ -153,7 +149,7 @@ class ProcessGroupYali final : public Collectives {
   }
 
   static inline std::mutex live_groups_mutex;
-  static inline std::vector<c10::weak_intrusive_ptr<ProcessGroupYali>> live_groups;
+  static inline std::vector<c10::weak_intrusive_ptr<Collectives>> live_groups;
 
   StorePtr store_;
 };

@@ -42,7 +42,7 @@ struct NormArguments {
   /// Whatever the number of rows, the strides and the alignment, so that none of them changes a row's bits.
   [[nodiscard]] bool suit_the_kernel() const {
     return x.is_cuda() && x.numel() != 0 && weight.scalar_type() == x.scalar_type() &&
-           yali::detail::RmsNorm::has_kernel(type_of(x), weight.nbytes());
+           RmsNorm::has_kernel(type_of(x), weight.nbytes());
   }
 
   Normalised run_kernel(YaliBackend& backend) const {
@@ -52,16 +52,15 @@ struct NormArguments {
     const auto aligned = [&](const at::Tensor& tensor) {
       return calls.locate(tensor, Use::kRead, reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr()) % 16 != 0);
     };
-    const yali::detail::RmsNorm norm{aligned(residual),
-                                     aligned(weight),
-                                     calls.locate(new_residual, Use::kWrite),
-                                     static_cast<std::uint32_t>(weight.nbytes()),
-                                     static_cast<float>(eps),
-                                     1 / static_cast<float>(weight.numel())};
-    calls.list.push_back(
-        yali::detail::whole_call(Collective::kAllreduce, type_of(x), x.nbytes(),
-                                 {calls.locate(x, Use::kRead), calls.locate(normalised, Use::kWrite)}));
-    yali::detail::fuse_rms_norm(calls.list[0], norm);
+    const RmsNorm norm{aligned(residual),
+                       aligned(weight),
+                       calls.locate(new_residual, Use::kWrite),
+                       static_cast<std::uint32_t>(weight.nbytes()),
+                       static_cast<float>(eps),
+                       1 / static_cast<float>(weight.numel())};
+    calls.list.push_back(whole_call(Collective::kAllreduce, type_of(x), x.nbytes(),
+                                    {calls.locate(x, Use::kRead), calls.locate(normalised, Use::kWrite)}));
+    fuse_rms_norm(calls.list[0], norm);
     calls.inputs.push_back(x);
     backend.enqueue({c10d::OpType::ALLREDUCE, "yali:all_reduce_rms_norm"}, calls, /*async=*/false, c10d::kUnsetTimeout);
     return {normalised, new_residual};

@@ -12,8 +12,7 @@ namespace yali_torch {
 class SparseAllreduce {
  public:
   /// `where` is that of a step; see Communicator::compose.
-  SparseAllreduce(yali::detail::Communicator& comm, yali::detail::Placement where)
-      : comm_(comm), where_(std::move(where)) {}
+  SparseAllreduce(Communicator& comm, Placement where) : comm_(comm), where_(std::move(where)) {}
 
   void run(const at::Tensor& tensor, const c10d::ReduceOp& op) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
@@ -45,8 +44,8 @@ class SparseAllreduce {
   /// Throws if one has failed, where a synchronisation would stay behind it.
   void await_steps() {
     if (!where_.gpu) return;
-    const auto done = yali::detail::gpu_runtime->record(*where_.gpu);
-    yali::detail::await_gpu(comm_.health(), [&] { return done->has_passed(); });
+    const auto done = gpu_runtime->record(*where_.gpu);
+    await_gpu(comm_.health(), [&] { return done->has_passed(); });
     comm_.health().check();
   }
 
@@ -71,8 +70,8 @@ class SparseAllreduce {
     return rows;
   }
 
-  yali::detail::Communicator& comm_;
-  yali::detail::Placement where_;
+  Communicator& comm_;
+  Placement where_;
 };
 
 }  // namespace yali_torch

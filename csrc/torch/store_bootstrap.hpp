@@ -14,6 +14,8 @@
 #include <yali/control/bootstrap.hpp>
 #include <yali/os/shared_memory.hpp>
 
+#include "errors.hpp"
+
 namespace yali_torch {
 
 /// It never blocks in the store: a store's client serves one thread at a time, and other groups share it.
@@ -122,7 +124,7 @@ class StoreBootstrap final : public yali::Bootstrap {
   c10::intrusive_ptr<c10d::Store> store_;
   int rank_;
   int size_;
-  std::string token_ = std::to_string(yali::detail::random_token());
+  std::string token_ = std::to_string(random_token());
   // These two change only in the first round, which has one thread.
   std::string prefix_;
   std::vector<std::string> answered_;  // on rank 0: each rank's token

@@ -6,6 +6,8 @@
 #include <map>
 #include <yali/comm/scheduler.hpp>
 
+#include "errors.hpp"
+
 namespace yali_torch {
 
 inline c10::Stream current_stream(c10::Device device) {
@@ -17,7 +19,7 @@ inline yali::CudaStream handle_of(c10::Stream stream) { return static_cast<yali:
 class SideStreams {
  public:
   /// For one group. Its streams differ as far as PyTorch's pool allows.
-  static yali::detail::Scheduler::MakeStream source() {
+  static Scheduler::MakeStream source() {
     return [taken = std::vector<c10::Stream>()](int index) mutable {
       const c10::Device device(at::kCUDA, static_cast<c10::DeviceIndex>(index));
       // With priority, so that peers do not spin while this rank's kernel queues behind its own compute.
@@ -27,7 +29,7 @@ class SideStreams {
       constexpr int kPool = 32;
       c10::Stream stream = next();
       for (int tries = 0; tries < kPool && std::ranges::count(taken, stream) != 0; ++tries) stream = next();
-      auto& all = yali::detail::process_wide<SideStreams>();
+      auto& all = process_wide<SideStreams>();
       const std::lock_guard lock(all.mutex_);
       all.streams_.emplace(handle_of(stream), taken.emplace_back(stream));
       return std::shared_ptr<CUstream_st>(handle_of(stream), [](yali::CudaStream /*pooled*/) {});
@@ -37,7 +39,7 @@ class SideStreams {
   /// A stream that a call was given or has been moved to.
   static c10::Stream find(yali::CudaStream handle, c10::Device device) {
     if (const c10::Stream current = current_stream(device); handle_of(current) == handle) return current;
-    auto& all = yali::detail::process_wide<SideStreams>();
+    auto& all = process_wide<SideStreams>();
     const std::lock_guard lock(all.mutex_);
     return all.streams_.at(handle);
   }

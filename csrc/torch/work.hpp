@@ -11,7 +11,7 @@
 namespace yali_torch {
 
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
-using CommPtr = std::shared_ptr<yali::detail::Communicator>;
+using CommPtr = std::shared_ptr<Communicator>;
 
 struct CallName {
   c10d::OpType type;
@@ -37,12 +37,12 @@ class YaliWork : public c10d::Work {
   using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
 
   /// The value of get_future_result() for a call that has ended.
-  static c10::IValue outcome(yali::detail::Health& health, bool has_failed) {
+  static c10::IValue outcome(Health& health, bool has_failed) {
     using c10d::WorkResult;
     if (!has_failed) return static_cast<std::int64_t>(WorkResult::SUCCESS);
-    const std::optional<yali::detail::Failure> failure = health.failure();
+    const std::optional<Failure> failure = health.failure();
     health.mark_raised();
-    const bool timed_out = failure && failure->kind == yali::detail::Failure::Kind::kTimeout;
+    const bool timed_out = failure && failure->kind == Failure::Kind::kTimeout;
     return static_cast<std::int64_t>(timed_out ? WorkResult::TIMEOUT : WorkResult::COMM_ERROR);
   }
 
@@ -167,9 +167,6 @@ class DeviceWork final : public YaliWork {
     finish();
   }
 
-  DeviceWork(const DeviceWork&) = delete;
-  DeviceWork& operator=(const DeviceWork&) = delete;
-
   ~DeviceWork() override {
     try {
       release_after(stream_);
@@ -188,7 +185,7 @@ class DeviceWork final : public YaliWork {
     with_torch_errors([&] {
       comm_->scheduler().gpu_waits.post([ended, work = c10::intrusive_ptr<DeviceWork>::reclaim_copy(this)] {
         try {
-          yali::detail::poll_gpu([&](yali::detail::Timeout /*waited*/) { return work->isCompleted(); });
+          poll_gpu([&](Timeout /*waited*/) { return work->isCompleted(); });
           ended->markCompleted(outcome(work->comm_->health(), !work->isSuccess()));
         } catch (const std::exception&) {
           ended->setError(std::current_exception());

@@ -56,13 +56,8 @@ endif()
 add_test(NAME Package.AnotherProjectBuildsAgainstAnInstalledCopy
          COMMAND ${CMAKE_COMMAND} -DYALI_BUILD=${PROJECT_BINARY_DIR} -P ${CMAKE_CURRENT_SOURCE_DIR}/consumer/check.cmake)
 
-foreach(case IN ITEMS "1:different element types" "2:recv buffer is const" "3:can be reduced" "4:a buffer is a pointer")
-  string(REPLACE ":" ";" case ${case})
-  list(POP_FRONT case number message)
-  add_test(NAME CompileError.${number}
-           COMMAND ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -I${PROJECT_SOURCE_DIR}/csrc/include -DCASE=${number}
-                   ${CMAKE_CURRENT_SOURCE_DIR}/wrong_types.cpp)
-  set_tests_properties(CompileError.${number} PROPERTIES PASS_REGULAR_EXPRESSION "yali: [^\n]*${message}")
-endforeach()
+add_test(NAME CompileError.NamesEachWrongType
+         COMMAND ${CMAKE_COMMAND} -DCOMPILER=${CMAKE_CXX_COMPILER} -DINCLUDE=${PROJECT_SOURCE_DIR}/csrc/include
+                 -P ${CMAKE_CURRENT_SOURCE_DIR}/wrong_types.cmake)
 
 include(with_mpi.cmake)

@@ -1,6 +1,8 @@
 // Operations written on device.cuh, beside MPI's results.
 #define YALI_KERNELS_ELSEWHERE
 #define YALI_TEST_ON_GPU 1
+#include <cuda_fp8.h>
+
 #include <yali/device.cuh>
 
 #include "world.hpp"
@@ -8,13 +10,14 @@
 namespace yali::test {
 
 /// A whole allreduce from the primitives, in as many rounds as the buffers need.
+template <class T>
 struct SumByHand {
-  using Element = float;
-  float* data;
+  using Element = T;
+  T* data;
 
-  __device__ void operator()(device::Lane<float>& lane) const {
+  __device__ void operator()(device::Lane<T>& lane) const {
     for (std::size_t done = 0; done < lane.count(); done += lane.kCapacity) {
-      float* part = data + lane.first() + done;
+      T* part = data + lane.first() + done;
       const std::size_t count = min(lane.kCapacity, lane.count() - done);
       for (int peer = 0; peer < lane.ranks(); ++peer) lane.put(peer, part, count);
       if (!lane.barrier()) return;
@@ -42,6 +45,14 @@ struct PassRound {
   }
 };
 
+template <class T>
+struct Keep {
+  using Element = T;
+  __device__ void operator()(device::Lane<T>& lane, const T* sums, T* output) const {
+    for (std::size_t i = threadIdx.x; i < lane.count(); i += device::kThreads) output[i] = sums[i];
+  }
+};
+
 struct WaitInVain {
   using Element = float;
   __device__ void operator()(device::Lane<float>& lane) const {
@@ -57,12 +68,28 @@ TEST(Device, ThePrimitivesGiveTheBitsOfAnAllreduceEagerlyAndInAReplay) {
     Array<float> by_hand(values);
     Array<float> expected(values);
     for (int time = 0; time < 3; ++time) allreduce(world(), in_place, expected);
-    launch(world(), count, SumByHand{by_hand.data()});
-    const Graph graph =
-        capture(stream.get(), [&] { launch(world(), count, SumByHand{by_hand.data()}, {.stream = stream.get()}); });
+    launch(world(), count, SumByHand<float>{by_hand.data()});
+    const Graph graph = capture(
+        stream.get(), [&] { launch(world(), count, SumByHand<float>{by_hand.data()}, {.stream = stream.get()}); });
     for (int time = 0; time < 2; ++time) cudaGraphLaunch(graph.get(), stream.get());
     cudaStreamSynchronize(stream.get());
     EXPECT_TRUE(by_hand.values() == expected.values());
+  }
+}
+
+TEST(Device, Float8IsSummedAsInAnAllreduce) {
+  using T = __nv_fp8_e4m3;
+  for (const int count : {100, 1'000'003}) {
+    std::vector<T> values(count);
+    for (int i = 0; i < count; ++i) values[i] = T(0.375F * static_cast<float>(i % 61 - 9 * world().rank()));
+    Array<T> expected(values);
+    Array<T> by_hand(values);
+    Array<T> fused(values);
+    allreduce(world(), in_place, expected);
+    launch(world(), count, SumByHand<T>{by_hand.data()});
+    allreduce_then(world(), fused.data(), fused.data(), count, Keep<T>{});
+    EXPECT_EQ(std::memcmp(by_hand.values().data(), expected.values().data(), count), 0);
+    EXPECT_EQ(std::memcmp(fused.values().data(), expected.values().data(), count), 0);
   }
 }
 
@@ -91,7 +118,7 @@ TEST(Device, AWaitHasADeadlineAndOperationsAreCompared) {
   }
   MPIComm comm(MPI_COMM_WORLD, kLongestWait);
   expect_error<MismatchError>("called a kernel on 8 x float32", [&] {
-    comm.rank() == 0 ? launch(comm, 8, WaitInVain{}) : launch(comm, 8, SumByHand{data.data()});
+    comm.rank() == 0 ? launch(comm, 8, WaitInVain{}) : launch(comm, 8, SumByHand<float>{data.data()});
   });
 }
 

@@ -147,6 +147,10 @@ TEST_F(OneProcess, RanksThatDifferAreRefusedBeforeAnythingRuns) {
                                 [&] { each([](Comm& own, int* data) { send(own, data, 1, 0); }); });
   allreduce(comm, all.sends, all.recvs, 1);
   all.expect("allreduce", 1, [](int /*rank*/, int /*i*/) { return 100; });
+  expect_error<InvalidArgument>("got 1 `send` and 2 `recv` buffers for 2 ranks",
+                                [&] { allreduce(comm, std::vector{all.sends[0]}, all.recvs, 1); });
+  allreduce(comm, in_place, all.recvs, 1);
+  all.expect("allreduce in place", 1, [](int /*rank*/, int /*i*/) { return 200; });
 }
 
 TEST_F(OneProcess, TwoRanksWithSeparateOutputs) {

@@ -11,6 +11,18 @@
 #include "yali/cuda/device/kernels.cuh"
 #include "yali/protocol/signals.hpp"
 
+namespace yali::detail::cuda {
+
+/// Float8, bool and complex numbers take the general reduction.
+template <class T>
+using SumFor = std::conditional_t<(std::is_arithmetic_v<T> && !std::is_same_v<T, bool>) || kIsNarrowFloat<Native<T>>,
+                                  SumOf<Native<T>>, AnyReduction>;
+
+template <Reducible T>
+inline constexpr DataType kTypeOf = type_of<T>();
+
+}  // namespace yali::detail::cuda
+
 namespace yali::device {
 
 /// The threads of a lane. The last warp does the waiting, so heavy work suits the first kWorkers best.
@@ -107,7 +119,7 @@ class Lane {
               load_word(reinterpret_cast<const std::byte*>(peer == rank() ? own : received(peer)), bytes, index);
       }
       store_word(reinterpret_cast<std::byte*>(to), bytes, index,
-                 SumOf<Native<T>>::reduce(words, {{}, Op::kSum, ranks(), nullptr}));
+                 SumFor<T>::reduce(words, {kTypeOf<T>, Op::kSum, ranks(), nullptr}));
     }
   }
 
@@ -182,7 +194,7 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
 
 template <class Operation>
 const void* epilogue_for(const Plan& plan) {
-  using Sum = SumOf<Native<typename Operation::Element>>;
+  using Sum = SumFor<typename Operation::Element>;
   return reinterpret_cast<const void*>(
       plan.wire == Wire::kStream ? epilogue_kernel<Operation, DirectLane<Sum>, Serves::kAllreduce>
       : plan.two_hops            ? epilogue_kernel<Operation, FlashLane<Sum>, Serves::kAllreduceInTwoHops>
@@ -244,6 +256,8 @@ template <class Operation, class T = typename Operation::Element>
 Request launch(Comm& comm, std::size_t count, const Operation& operation, const Options& options = {}) {
   using namespace detail;
   Communicator& group = comm.state().usable_group();
+  if (options.algorithm != Algorithm::kAuto)
+    throw InvalidArgument("`options`: a kernel of your own takes no algorithm");
   Call call = whole_call(Collective::kBarrier, type_of<T>(), checked_bytes(count, sizeof(T), "count"), {});
   call.choose(Algorithm::kStream);  // for its way of dividing them
   cuda::fuse<cuda::custom_for<Operation>>(call, operation);

@@ -6,8 +6,13 @@
 
 #include "yali/comm/api/collectives.hpp"
 #include "yali/comm/api/messages.hpp"
-#include "yali/comm/api/one_process.hpp"
 
 #if defined(__CUDACC__) && !defined(YALI_KERNELS_ELSEWHERE)
-#include "yali/comm/install.cuh"
+#include "yali/cuda/device/kernel_table.cuh"
+#include "yali/cuda/host/runtime.hpp"
+#include "yali/net/cuda_steps.cuh"
+
+namespace yali::detail::cuda {
+inline const bool kIsInstalled = install(make_kernel_table()) && install_steps();
+}
 #endif

@@ -44,7 +44,7 @@ TEST(HotPath, ASmallCallAllocatesNothingAndTakesOneLock) {
   const Array<float> data(std::vector<float>(256 * group.size()));
   std::byte* bytes = bytes_at(data.data());
   for (const CudaStream stream : {CudaStream(), own.get()}) {
-    const Placement where{.gpu = Gpu{cuda::current_device(), stream}, .wants_request = false};
+    const detail::Placement where{.gpu = Gpu{cuda::current_device(), stream}, .wants_request = false};
     const auto make_calls = [&] {
       const Call sum = whole_call(Collective::kAllreduce, DataType::kFloat32, 1024, {bytes, bytes});
       group.enqueue({&sum, 1}, where);

@@ -353,7 +353,7 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const voi
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel, void** arguments) {
   const Entry entry;
   if (resolve(config->stream).gpu != current_gpu()) return cudaErrorInvalidResourceHandle;
-  enqueue(config->stream, [shape = *config, run = kernels.at(kernel)(arguments)] {
+  enqueue(config->stream, [shape = *config, run = yali::fake::kernels.at(kernel)(arguments)] {
     grid = shape.gridDim;
     threads = shape.blockDim;
     run();

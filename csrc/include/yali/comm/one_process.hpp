@@ -48,14 +48,14 @@ inline Communicators connect_one_process(std::span<const int> devices, const Com
   const auto shared =
       std::shared_ptr<LocalBootstrap::Shared>(new LocalBootstrap::Shared{static_cast<int>(devices.size())});
   const auto ranks = std::make_shared<Communicators>(devices.size());
-  std::vector<std::shared_future<void>> connected;
+  std::vector<std::shared_future<void>> connected(devices.size());
   for (int rank = 0; rank < shared->size; ++rank) {
-    connected.push_back(run_detached([=, device = devices[rank]] {
+    connected[rank] = run_detached([=, device = devices[rank]] {
       auto& comm = (*ranks)[rank] = Communicator::create(
           {.bootstrap = std::make_unique<LocalBootstrap>(shared, rank), .options = options, .is_one_process = true});
       if (!comm->is_one_island_on(device))
         throw SetupError("there is no path between the GPUs: " + comm->usage(true).why);
-    }));
+    });
   }
   for (const auto& rank : connected) rank.wait();
   Communicators all = std::move(*ranks);

@@ -102,7 +102,7 @@ class Request {
   static constexpr std::chrono::milliseconds kForever = std::chrono::milliseconds::max();
 
   bool await_host(detail::Completion& completion, detail::Timeout timeout) const {
-    const detail::Waiters::Scope waiting(completion.waiters);
+    const auto waiting = completion.waiters.enter();
     if (const auto owner = state_.owner.lock(); owner && !completion.is_done()) {
       owner->health().check_not_forked();
       if (completion.queue == nullptr) owner->help_until([&] { return completion.is_done(); });

@@ -44,9 +44,6 @@ class Health {
     watchdog_.each_round([this] { watch(); });
   }
 
-  Health(const Health&) = delete;
-  Health& operator=(const Health&) = delete;
-
   ~Health() {
     watchdog_.leave();
     // A stream that is still held was not let go: Python drops its groups as it ends.

@@ -29,7 +29,7 @@ class HeldStreams {
   };
 
   /// They are watched while it lives.
-  class Watch {
+  class Watch : NonCopyable {
    public:
     explicit Watch(Kernels kernels) {
       HeldStreams& all = get();
@@ -41,8 +41,6 @@ class HeldStreams {
       const std::lock_guard lock(all.mutex_);
       entry_ = all.watched_.insert(all.watched_.end(), std::move(kernels));
     }
-    Watch(const Watch&) = delete;
-    Watch& operator=(const Watch&) = delete;
     ~Watch() {
       const std::lock_guard lock(get().mutex_);
       get().watched_.erase(entry_);

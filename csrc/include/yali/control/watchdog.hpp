@@ -23,8 +23,6 @@ class Watchdog {
     });
     future.wait();
   }
-  Watchdog(const Watchdog&) = delete;
-  Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog() { leave(); }
 
   /// `body` then runs on this thread after each look at the page, and after those added before, until leave() has

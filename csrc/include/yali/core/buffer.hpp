@@ -143,9 +143,12 @@ template <class V>
 concept SpanList = std::ranges::range<V> && HasSize<std::ranges::range_value_t<V>> &&
     (std::ranges::view<std::ranges::range_value_t<V>> || !std::is_trivially_copyable_v<std::ranges::range_value_t<V>>);
 
+template <class V>
+concept PerRank = Pointer<std::ranges::range_value_t<V>> && HasSize<V>;
+
 /// What the overloads with a count take, and what those without one take.
 template <class V>
-concept Counted = Pointer<V> || Absent<V>;
+concept Counted = Pointer<V> || Absent<V> || PerRank<V>;
 template <class V>
 concept Sized = !std::is_pointer_v<std::remove_cvref_t<V>>;
 

@@ -36,6 +36,11 @@ constexpr bool scatters(Collective collective) {
   return collective == Collective::kReduceScatter || collective == Collective::kScatter;
 }
 
+constexpr bool has_root(Collective collective) {
+  return collective == Collective::kReduce || collective == Collective::kBroadcast ||
+         collective == Collective::kGather || collective == Collective::kScatter;
+}
+
 /// Each peer gets other data.
 YALI_SHARED constexpr bool is_personal(Collective collective) { return collective >= Collective::kGather; }
 
@@ -139,30 +144,17 @@ inline std::uint32_t digest(std::span<const Range> parts) {
 }
 
 inline std::string describe(const Fingerprint& call) {
-  const std::string data = join(call.bytes / type_info(call.type).bytes, " x ", type_info(call.type).name);
-  switch (call.collective) {
-    case Collective::kAllreduce:
-      return join("all_reduce(", data, ", ", name(call.op), ")");
-    case Collective::kBroadcast:
-      return join("broadcast(", data, ", root ", int{call.root}, ")");
-    case Collective::kAllgather:
-      return join("all_gather(", data, " in all)");
-    case Collective::kReduce:
-      return join("reduce(", data, ", ", name(call.op), ", root ", int{call.root}, ")");
-    case Collective::kReduceScatter:
-      return join("reduce_scatter(", data, " in all, ", name(call.op), ")");
-    case Collective::kGather:
-      return join("gather(", data, " in all, root ", int{call.root}, ")");
-    case Collective::kScatter:
-      return join("scatter(", data, " in all, root ", int{call.root}, ")");
-    case Collective::kAlltoall:
-      return join("all_to_all(", data, " in all)");
-    case Collective::kAlltoallv:
-      return join("all_to_all(uneven, ", type_info(call.type).name, ")");
-    case Collective::kBarrier:
-      break;
-  }
-  return call.bytes == 0 ? "barrier()" : join("a kernel on ", data);
+  constexpr const char* kNames[] = {"all_reduce", "reduce", "reduce_scatter", "broadcast",  "all_gather",
+                                    "barrier",    "gather", "scatter",        "all_to_all", "all_to_all"};
+  static_assert(std::size(kNames) == kCollectives);
+  const Collective collective = call.collective;
+  const auto type = type_info(call.type);
+  const std::string data = join(call.bytes / type.bytes, " x ", type.name, has_parts(collective) ? " in all" : "");
+  if (collective == Collective::kBarrier) return call.bytes == 0 ? "barrier()" : "a kernel on " + data;
+  return join(kNames[static_cast<int>(collective)], "(",
+              collective == Collective::kAlltoallv ? join("uneven, ", type.name) : data,
+              reduces(collective) ? join(", ", name(call.op)) : "",
+              has_root(collective) ? join(", root ", int{call.root}) : "", ")");
 }
 
 }  // namespace yali::detail

@@ -9,6 +9,7 @@
 #include <optional>
 #include <string>
 
+#include "yali/core/scope.hpp"
 #include "yali/core/types.hpp"
 
 namespace yali::detail {
@@ -41,19 +42,12 @@ class Waiters {
  public:
   using Clock = std::chrono::steady_clock;
 
-  class Scope {
-   public:
-    explicit Scope(Waiters& waiters) : waiters_(waiters) {
-      if (waiters.count_ == 0) waiters.since_ = Clock::now();
-      ++waiters.count_;
-    }
-    Scope(const Scope&) = delete;
-    Scope& operator=(const Scope&) = delete;
-    ~Scope() { --waiters_.count_; }
-
-   private:
-    Waiters& waiters_;
-  };
+  /// The caller waits for as long as the result lives.
+  [[nodiscard]] auto enter() {
+    if (count_ == 0) since_ = Clock::now();
+    ++count_;
+    return Finally([this] { --count_; });
+  }
 
   /// Nothing while nobody waits.
   [[nodiscard]] std::optional<Timeout> waited(Clock::time_point now) const {

@@ -23,8 +23,6 @@ class Messenger final : public Monitored {
  public:
   explicit Messenger(const Island& island)
       : island_(island), health_(island.health()), rank_(island.rank()), channels_(island), outboxes_(island.size()) {}
-  Messenger(const Messenger&) = delete;
-  Messenger& operator=(const Messenger&) = delete;
 
   ~Messenger() override { close(); }
 

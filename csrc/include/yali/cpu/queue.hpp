@@ -18,20 +18,24 @@ namespace yali::detail {
 /// Asynchronous calls run on a thread that starts with the first of them. So do their completion callbacks.
 /// A call made by such a callback runs there and then: it may be waited for, and it keeps the place in
 /// the order that it would have had if the first call had ended before the callback was added.
-class HostQueue {
+class HostQueue : NonCopyable {
  public:
   using Clock = std::chrono::steady_clock;
 
-  HostQueue() = default;
-  HostQueue(const HostQueue&) = delete;
-  HostQueue& operator=(const HostQueue&) = delete;
   ~HostQueue() { end_thread(); }
 
   /// Runs `job` on the calling thread, after all earlier ones.
   template <class Job>
   void run(Job job) {
     if (is_own_thread()) return run_for_callback(job);
-    const Turn turn(*state_);
+    State& state = *state_;
+    std::unique_lock lock(state.mutex);
+    state.changed.wait(lock, [&state, ticket = state.issued++] { return state.served == ticket; });
+    lock.unlock();
+    const Finally end_turn([&] {
+      lock.lock();
+      if (++state.served != state.issued) state.changed.notify_all();
+    });
     job();
   }
 
@@ -126,23 +130,6 @@ class HostQueue {
       ++served;
       changed.notify_all();
     }
-  };
-
-  class Turn {
-   public:
-    explicit Turn(State& state) : state_(state) {
-      std::unique_lock lock(state.mutex);
-      state.changed.wait(lock, [&state, ticket = state.issued++] { return state.served == ticket; });
-    }
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
-    ~Turn() {
-      const std::lock_guard lock(state_.mutex);
-      if (++state_.served != state_.issued) state_.changed.notify_all();
-    }
-
-   private:
-    State& state_;
   };
 
   template <class Job>

@@ -7,16 +7,14 @@
 #include <utility>
 
 #include "yali/core/islands.hpp"
+#include "yali/core/scope.hpp"
 #include "yali/cpu/passes.hpp"
 
 namespace yali::detail::cpu {
 
 /// Rounds to nearest and keeps subnormals while it lives, whatever mode the thread was in.
-class ExactFloats {
+class ExactFloats : NonCopyable {
  public:
-  ExactFloats(const ExactFloats&) = delete;
-  ExactFloats& operator=(const ExactFloats&) = delete;
-
 #ifdef __x86_64__
   ExactFloats() {
     if (differs()) _mm_setcsr(kDefaultMode);

@@ -26,12 +26,8 @@ inline std::uint32_t spare_lanes(std::span<const Cores> ranks, int ranks_on_mach
   return std::max<std::size_t>(lanes, 1);
 }
 
-class ThreadPool {
+class ThreadPool : NonCopyable {
  public:
-  ThreadPool() = default;
-  ThreadPool(const ThreadPool&) = delete;
-  ThreadPool& operator=(const ThreadPool&) = delete;
-
   ~ThreadPool() {
     for (Worker& member : members_) {
       member.set(kStopped);

@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "yali/core/error.hpp"
+#include "yali/core/scope.hpp"
 
 namespace yali::detail::cuda {
 
@@ -73,7 +74,7 @@ inline int current_device() {
 
 /// Makes a GPU the thread's current one for a scope. A thread that had used no GPU stays on it:
 /// going back to the default would create a context on GPU 0.
-class OnDevice {
+class OnDevice : NonCopyable {
  public:
   /// Given the GPU's context, it needs only one call to see that there is nothing to do.
   explicit OnDevice(int device, CUcontext its_context = nullptr) {
@@ -85,8 +86,6 @@ class OnDevice {
     if (previous != device || !had_context) check(cudaSetDevice(device), "select the GPU");
     if (previous != device && had_context) restore_ = previous;
   }
-  OnDevice(const OnDevice&) = delete;
-  OnDevice& operator=(const OnDevice&) = delete;
   ~OnDevice() {
     if (restore_ >= 0) cudaSetDevice(restore_);
   }
@@ -97,11 +96,9 @@ class OnDevice {
 
 /// Allows this thread to allocate and synchronise while a graph is being captured. Like most of the runtime, it gives
 /// a thread without a context one on GPU 0, so OnDevice comes first.
-class BesideCapture {
+class BesideCapture : NonCopyable {
  public:
   BesideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  BesideCapture(const BesideCapture&) = delete;
-  BesideCapture& operator=(const BesideCapture&) = delete;
   ~BesideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
 
  private:

@@ -60,7 +60,8 @@ class HostTransport {
   /// refusal.
   template <class Body>
   void watch(Body body) {
-    const Busy busy(*this);
+    count_call(1);
+    const Finally ended([&] { count_call(-1); });
     try {
       body();
     } catch (const InvalidArgument&) {
@@ -226,22 +227,10 @@ class HostTransport {
     std::exception_ptr reason = std::current_exception();
   };
 
-  class Busy {
-   public:
-    explicit Busy(HostTransport& owner) : owner_(owner) {
-      const std::lock_guard lock(owner.mutex_);
-      if (owner.calls_++ == 0) owner.call_start_ = Clock::now();
-    }
-    Busy(const Busy&) = delete;
-    Busy& operator=(const Busy&) = delete;
-    ~Busy() {
-      const std::lock_guard lock(owner_.mutex_);
-      --owner_.calls_;
-    }
-
-   private:
-    HostTransport& owner_;
-  };
+  void count_call(int change) {
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(calls_, calls_ + change) == 0) call_start_ = Clock::now();
+  }
 
   std::unique_ptr<NetRequest> start(Transfer transfer, const Deadline& deadline) {
     try {

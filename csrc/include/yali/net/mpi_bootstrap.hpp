@@ -32,7 +32,7 @@ inline void check_mpi(int result) {
 }
 
 /// A duplicate of a communicator, which returns its errors.
-struct OwnComm {
+struct OwnComm : NonCopyable {
   OwnComm(MPI_Comm parent, Timeout timeout) {
     if (!mpi_is_running()) throw InvalidArgument("MPI has not been started, or has been finalised");
     if (parent == MPI_COMM_NULL) throw InvalidArgument("the MPI communicator is MPI_COMM_NULL");
@@ -48,8 +48,6 @@ struct OwnComm {
     handle = duplicate(parent, timeout);
     check_mpi(MPI_Comm_set_errhandler(handle, MPI_ERRORS_RETURN));
   }
-  OwnComm(const OwnComm&) = delete;
-  OwnComm& operator=(const OwnComm&) = delete;
   ~OwnComm() {
     if (handle != MPI_COMM_NULL && mpi_is_running()) MPI_Comm_free(&handle);
   }
@@ -96,9 +94,6 @@ struct OwnComm {
 class MpiBootstrap final : public Bootstrap {
  public:
   MpiBootstrap(MPI_Comm parent, Timeout timeout) : comm_(parent, timeout) {}
-
-  MpiBootstrap(const MpiBootstrap&) = delete;
-  MpiBootstrap& operator=(const MpiBootstrap&) = delete;
 
   ~MpiBootstrap() override {
     if (!mpi_is_running()) return;

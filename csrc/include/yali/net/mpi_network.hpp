@@ -102,8 +102,6 @@ class MpiNetwork final : public Network {
                                  : MPI_Irecv(data, length_of(piece), MPI_BYTE, peer, tag, comm, &requests_[piece]));
       }
     }
-    Pieces(const Pieces&) = delete;
-    Pieces& operator=(const Pieces&) = delete;
 
     ~Pieces() override {
       for (MPI_Request& request : requests_) {

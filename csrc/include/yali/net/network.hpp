@@ -10,7 +10,7 @@
 namespace yali::detail {
 
 /// One transfer between hosts that is under way.
-class NetRequest {
+class NetRequest : NonCopyable {
  public:
   virtual ~NetRequest() = default;
   /// Blocks until it has ended. False if it was abandoned.

@@ -53,8 +53,6 @@ class NetworkMessages {
       if (data_tag_ != kInHeader)
         data_ = owner.network_.start({true, peer_, {{}, data_tag_}, transfer.data, transfer.bytes});
     }
-    Send(const Send&) = delete;
-    Send& operator=(const Send&) = delete;
 
     ~Send() override {
       header_.reset();
@@ -89,8 +87,6 @@ class NetworkMessages {
       const std::optional<Arrival> arrival = owner.matching_.take_arrival(transfer_.envelope, transfer_.peer);
       arrival ? match(*arrival) : owner.matching_.keep_receive(transfer_.envelope, transfer_.peer, this);
     }
-    Receive(const Receive&) = delete;
-    Receive& operator=(const Receive&) = delete;
 
     ~Receive() override {
       const std::lock_guard lock(owner_.mutex_);

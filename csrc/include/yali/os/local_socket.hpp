@@ -8,6 +8,7 @@
 #include <cstring>
 #include <map>
 
+#include "yali/core/scope.hpp"
 #include "yali/os/shared_memory.hpp"
 
 namespace yali::detail {
@@ -77,7 +78,7 @@ class DescriptorInbox {
   }
 
  private:
-  struct Datagram {
+  struct Datagram : NonCopyable {
     Datagram(int from, int number) : sender(from) {
       message.msg_iov = &text;
       message.msg_iovlen = 1;
@@ -89,8 +90,6 @@ class DescriptorInbox {
       header->cmsg_type = SCM_RIGHTS;
       std::memcpy(control + CMSG_LEN(0), &number, sizeof(number));
     }
-    Datagram(const Datagram&) = delete;
-    Datagram& operator=(const Datagram&) = delete;
 
     [[nodiscard]] int descriptor() const {
       int number = 0;

@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "yali/core/error.hpp"
+#include "yali/core/scope.hpp"
 
 namespace yali::detail {
 

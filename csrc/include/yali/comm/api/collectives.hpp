@@ -1,10 +1,12 @@
 // The collectives. docs/cpp.md is their reference.
 //
 // Each takes pointers and a count, or views, which know their own length. A count is per rank.
-// With `in_place` for `send`, the input is taken from `recv`.
+// With `in_place` for `send`, the input is taken from `recv`. For ranks of one process, a vector has each rank's
+// pointer.
 #pragma once
 
 #include "yali/comm/api/counts.hpp"
+#include "yali/comm/api/one_process.hpp"
 #include "yali/comm/api/submit.hpp"
 
 namespace yali {
@@ -12,15 +14,13 @@ namespace detail {
 
 /// The count per rank that the views' lengths imply.
 inline std::size_t implied_count(Collective collective, const Operands& operands, int ranks, bool is_root) {
-  const bool has_root = collective == Collective::kGather || collective == Collective::kScatter;
   const bool from_send = !operands.send.in_place && (gathers(collective) || collective == Collective::kAllreduce ||
                                                      collective == Collective::kReduce);
   const std::size_t count = (from_send ? operands.send : operands.recv).count;
   const char* name = from_send ? "send" : "recv";
   if (count == Buffer::kUnknown) throw InvalidArgument(join("`", name, "` is null"));
   const bool holds_all = collective == Collective::kAlltoall ||
-                         (operands.send.in_place &&
-                          (has_root ? is_root : gathers(collective) || collective == Collective::kReduceScatter));
+                         (operands.send.in_place && has_parts(collective) && (is_root || !has_root(collective)));
   if (holds_all && count % ranks != 0) {
     throw InvalidArgument(join("`", name, "` has ", count, " elements, which do not divide among ", ranks, " ranks"));
   }
@@ -35,8 +35,7 @@ inline Request evenly(Comm& comm, Collective collective, Operands operands, std:
       checked_bytes(count ? *count : implied_count(collective, operands, group.size(), group.rank() == root),
                     operands.element.width, "count");
   const DataType type = operands.element.type;
-  if (collective == Collective::kAllreduce || collective == Collective::kReduce ||
-      collective == Collective::kBroadcast) {
+  if (!has_parts(collective)) {
     return submit(comm.state(), whole_call(collective, type, bytes, {}, root), std::move(operands), options,
                   count.has_value());
   }
@@ -46,8 +45,15 @@ inline Request evenly(Comm& comm, Collective collective, Operands operands, std:
 }
 
 template <Collective kCollective, class Send, class Recv>
-Request evenly(Comm& comm, Send& send, Recv& recv, std::optional<std::size_t> count, int root, const Options& options) {
-  return evenly(comm, kCollective, operands<reduces(kCollective)>(send, recv), count, root, options);
+Request evenly(Comm& comm, Send& send, Recv& recv, auto count, int root, const Options& options) {
+  if constexpr (PerRank<Recv> && std::is_integral_v<decltype(count)>) {
+    with_each(comm, send, recv, [&](Comm& rank, auto& own_send, auto& own_recv) {
+      evenly<kCollective>(rank, own_send, own_recv, count, root, options);
+    });
+    return {};
+  } else {
+    return evenly(comm, kCollective, operands<reduces(kCollective)>(send, recv), count, root, options);
+  }
 }
 
 inline Request unevenly(Comm& comm, Collective collective, Operands operands, const Counts& counts,
@@ -79,7 +85,14 @@ Request allreduce(Comm& comm, Send&& send, Recv&& recv, std::size_t count, const
 }
 template <detail::Sized Send, detail::Sized Recv>
 Request allreduce(Comm& comm, Send&& send, Recv&& recv, const Options& options = {}) {
-  return detail::evenly<detail::Collective::kAllreduce>(comm, send, recv, {}, 0, options);
+  return detail::evenly<detail::Collective::kAllreduce>(comm, send, recv, std::nullopt, 0, options);
+}
+
+/// For two ranks of one process.
+template <class Sent, class Received>
+void allreduce(Comm& comm, Sent* send0, Received* recv0, std::type_identity_t<const Sent>* send1,
+               std::type_identity_t<Received>* recv1, std::size_t count, const Options& options = {}) {
+  allreduce(comm, std::vector<const Sent*>{send0, send1}, std::vector<Received*>{recv0, recv1}, count, options);
 }
 
 /// The root gets it. Other ranks need no `recv`.
@@ -89,7 +102,7 @@ Request reduce(Comm& comm, Send&& send, Recv&& recv, std::size_t count, int root
 }
 template <detail::Sized Send, detail::Sized Recv>
 Request reduce(Comm& comm, Send&& send, Recv&& recv, int root, const Options& options = {}) {
-  return detail::evenly<detail::Collective::kReduce>(comm, send, recv, {}, root, options);
+  return detail::evenly<detail::Collective::kReduce>(comm, send, recv, std::nullopt, root, options);
 }
 
 /// Rank r gets the reduction of part r. In place, it lands at the buffer's start.
@@ -99,7 +112,7 @@ Request reduce_scatter(Comm& comm, Send&& send, Recv&& recv, std::size_t count, 
 }
 template <detail::Sized Send, detail::Sized Recv>
 Request reduce_scatter(Comm& comm, Send&& send, Recv&& recv, const Options& options = {}) {
-  return detail::evenly<detail::Collective::kReduceScatter>(comm, send, recv, {}, 0, options);
+  return detail::evenly<detail::Collective::kReduceScatter>(comm, send, recv, std::nullopt, 0, options);
 }
 
 template <class Send, class Recv>
@@ -108,13 +121,13 @@ Request reduce_scatterv(Comm& comm, Send&& send, Recv&& recv, const Counts& coun
                           options);
 }
 
-template <detail::Pointer Data>
+template <detail::Counted Data>
 Request broadcast(Comm& comm, Data&& data, std::size_t count, int root, const Options& options = {}) {
   return detail::evenly<detail::Collective::kBroadcast>(comm, in_place, data, count, root, options);
 }
 template <detail::Sized Data>
 Request broadcast(Comm& comm, Data&& data, int root, const Options& options = {}) {
-  return detail::evenly<detail::Collective::kBroadcast>(comm, in_place, data, {}, root, options);
+  return detail::evenly<detail::Collective::kBroadcast>(comm, in_place, data, std::nullopt, root, options);
 }
 
 /// Part r of every `recv` is rank r's `send`.
@@ -124,7 +137,7 @@ Request allgather(Comm& comm, Send&& send, Recv&& recv, std::size_t count, const
 }
 template <detail::Sized Send, detail::Sized Recv>
 Request allgather(Comm& comm, Send&& send, Recv&& recv, const Options& options = {}) {
-  return detail::evenly<detail::Collective::kAllgather>(comm, send, recv, {}, 0, options);
+  return detail::evenly<detail::Collective::kAllgather>(comm, send, recv, std::nullopt, 0, options);
 }
 
 /// Every rank passes all the counts, here and in gatherv and scatterv. Empty displacements pack the parts.
@@ -142,7 +155,7 @@ Request gather(Comm& comm, Send&& send, Recv&& recv, std::size_t count, int root
 }
 template <detail::Sized Send, detail::Sized Recv>
 Request gather(Comm& comm, Send&& send, Recv&& recv, int root, const Options& options = {}) {
-  return detail::evenly<detail::Collective::kGather>(comm, send, recv, {}, root, options);
+  return detail::evenly<detail::Collective::kGather>(comm, send, recv, std::nullopt, root, options);
 }
 
 template <class Send, class Recv>
@@ -159,7 +172,7 @@ Request scatter(Comm& comm, Send&& send, Recv&& recv, std::size_t count, int roo
 }
 template <detail::Sized Send, detail::Sized Recv>
 Request scatter(Comm& comm, Send&& send, Recv&& recv, int root, const Options& options = {}) {
-  return detail::evenly<detail::Collective::kScatter>(comm, send, recv, {}, root, options);
+  return detail::evenly<detail::Collective::kScatter>(comm, send, recv, std::nullopt, root, options);
 }
 
 template <class Send, class Recv>
@@ -176,7 +189,7 @@ Request alltoall(Comm& comm, Send&& send, Recv&& recv, std::size_t count, const 
 }
 template <detail::Sized Send, detail::Sized Recv>
 Request alltoall(Comm& comm, Send&& send, Recv&& recv, const Options& options = {}) {
-  return detail::evenly<detail::Collective::kAlltoall>(comm, send, recv, {}, 0, options);
+  return detail::evenly<detail::Collective::kAlltoall>(comm, send, recv, std::nullopt, 0, options);
 }
 
 template <class Send, class Recv>

@@ -3,7 +3,7 @@
 // They follow the work on those GPUs' default streams, and return when every rank has its result.
 #pragma once
 
-#include "yali/comm/api/collectives.hpp"
+#include "yali/comm/api/comm.hpp"
 
 namespace yali {
 
@@ -33,79 +33,23 @@ void each_rank(Comm& comm, Body body) {
 namespace detail {
 
 /// Calls make(a rank's communicator, its send, its recv).
-template <class Sent, class Received, class Make>
-void with_each(Comm& comm, const std::vector<Sent*>& sends, const std::vector<Received*>& recvs, Make make) {
+template <class Send, class Recv, class Make>
+void with_each(Comm& comm, Send& sends, Recv& recvs, Make make) {
   each_rank(comm, [&](Comm& rank) {
-    if (std::ssize(sends) != rank.size() || std::ssize(recvs) != rank.size())
+    const auto check = [&](std::size_t sent) {
+      if (std::cmp_equal(sent, rank.size()) && sent == recvs.size()) return;
       throw InvalidArgument(
-          join("got ", sends.size(), " `send` and ", recvs.size(), " `recv` buffers for ", rank.size(), " ranks"));
-    make(rank, sends[rank.rank()], recvs[rank.rank()]);
+          join("got ", sent, " `send` and ", recvs.size(), " `recv` buffers for ", rank.size(), " ranks"));
+    };
+    if constexpr (Absent<Send>) {
+      check(recvs.size());
+      make(rank, sends, recvs[rank.rank()]);
+    } else {
+      check(sends.size());
+      make(rank, sends[rank.rank()], recvs[rank.rank()]);
+    }
   });
 }
 
 }  // namespace detail
-
-// These take one buffer of each kind per rank, on that rank's GPU.
-
-template <class Sent, class Received>
-void allreduce(Comm& comm, const std::vector<Sent*>& sends, const std::vector<Received*>& recvs, std::size_t count,
-               const Options& options = {}) {
-  detail::with_each(comm, sends, recvs,
-                    [&](Comm& rank, Sent* send, Received* recv) { allreduce(rank, send, recv, count, options); });
-}
-
-template <class Sent, class Received>
-void reduce(Comm& comm, const std::vector<Sent*>& sends, const std::vector<Received*>& recvs, std::size_t count,
-            int root, const Options& options = {}) {
-  detail::with_each(comm, sends, recvs,
-                    [&](Comm& rank, Sent* send, Received* recv) { reduce(rank, send, recv, count, root, options); });
-}
-
-template <class Sent, class Received>
-void reduce_scatter(Comm& comm, const std::vector<Sent*>& sends, const std::vector<Received*>& recvs, std::size_t count,
-                    const Options& options = {}) {
-  detail::with_each(comm, sends, recvs,
-                    [&](Comm& rank, Sent* send, Received* recv) { reduce_scatter(rank, send, recv, count, options); });
-}
-
-template <class Sent, class Received>
-void allgather(Comm& comm, const std::vector<Sent*>& sends, const std::vector<Received*>& recvs, std::size_t count,
-               const Options& options = {}) {
-  detail::with_each(comm, sends, recvs,
-                    [&](Comm& rank, Sent* send, Received* recv) { allgather(rank, send, recv, count, options); });
-}
-
-template <class Sent, class Received>
-void gather(Comm& comm, const std::vector<Sent*>& sends, const std::vector<Received*>& recvs, std::size_t count,
-            int root, const Options& options = {}) {
-  detail::with_each(comm, sends, recvs,
-                    [&](Comm& rank, Sent* send, Received* recv) { gather(rank, send, recv, count, root, options); });
-}
-
-template <class Sent, class Received>
-void scatter(Comm& comm, const std::vector<Sent*>& sends, const std::vector<Received*>& recvs, std::size_t count,
-             int root, const Options& options = {}) {
-  detail::with_each(comm, sends, recvs,
-                    [&](Comm& rank, Sent* send, Received* recv) { scatter(rank, send, recv, count, root, options); });
-}
-
-template <class Sent, class Received>
-void alltoall(Comm& comm, const std::vector<Sent*>& sends, const std::vector<Received*>& recvs, std::size_t count,
-              const Options& options = {}) {
-  detail::with_each(comm, sends, recvs,
-                    [&](Comm& rank, Sent* send, Received* recv) { alltoall(rank, send, recv, count, options); });
-}
-
-template <class T>
-void broadcast(Comm& comm, const std::vector<T*>& data, std::size_t count, int root, const Options& options = {}) {
-  detail::with_each(comm, data, data,
-                    [&](Comm& rank, T* own, T* /*same*/) { broadcast(rank, own, count, root, options); });
-}
-
-template <class Sent, class Received>
-void allreduce(Comm& comm, Sent* send0, Received* recv0, std::type_identity_t<const Sent>* send1,
-               std::type_identity_t<Received>* recv1, std::size_t count, const Options& options = {}) {
-  allreduce(comm, std::vector<const Sent*>{send0, send1}, std::vector<Received*>{recv0, recv1}, count, options);
-}
-
 }  // namespace yali

@@ -66,7 +66,7 @@ class Locator {
   const char* on_host_ = nullptr;
 };
 
-class Copies final : public Staging {
+class Copies final : public Staging, NonCopyable {
  public:
   enum class Use { kInput, kOverwrittenInput, kOutput };
 
@@ -83,8 +83,6 @@ class Copies final : public Staging {
   }
 
   explicit Copies(const std::optional<Gpu>& gpu) : gpu_(gpu) {}
-  Copies(const Copies&) = delete;
-  Copies& operator=(const Copies&) = delete;
   ~Copies() override { release(); }
 
   /// Outputs too, since a call may leave gaps in them.

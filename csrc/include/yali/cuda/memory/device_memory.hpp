@@ -37,7 +37,7 @@ inline void allow_access(const DeviceMemory& memory, int device) {
 }
 
 /// Physical memory. Its mappings outlive this handle. Use it with its GPU current.
-class Allocation {
+class Allocation : NonCopyable {
  public:
   enum class Place { kGpu, kHost };
 
@@ -62,8 +62,6 @@ class Allocation {
           join("open the memory of rank ", peer));
   }
 
-  Allocation(const Allocation&) = delete;
-  Allocation& operator=(const Allocation&) = delete;
   ~Allocation() { release_(handle_); }
 
   [[nodiscard]] Descriptor share() const {

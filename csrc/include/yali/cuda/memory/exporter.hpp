@@ -17,8 +17,6 @@ class Exporter {
 
   Exporter(SegmentDriver& driver, UseTracker& uses, HandleTables tables, int rank, std::size_t limit)
       : driver_(driver), uses_(uses), tables_(std::move(tables)), rank_(rank), limit_(limit) {}
-  Exporter(const Exporter&) = delete;
-  Exporter& operator=(const Exporter&) = delete;
   ~Exporter() {
     for (Slot& slot : slots_) settle(slot);
   }

@@ -40,8 +40,6 @@ class HandleCache {
     const std::lock_guard lock(Registry::get().mutex);
     Registry::get().caches.insert(this);
   }
-  HandleCache(const HandleCache&) = delete;
-  HandleCache& operator=(const HandleCache&) = delete;
 
   /// No kernel that uses its mappings may be running.
   ~HandleCache() {

@@ -6,12 +6,10 @@
 namespace yali::detail {
 
 /// One thread at a time.
-class Importer {
+class Importer : NonCopyable {
  public:
   Importer(SegmentDriver& driver, HandleTables tables, int rank)
       : driver_(driver), tables_(std::move(tables)), rank_(rank) {}
-  Importer(const Importer&) = delete;
-  Importer& operator=(const Importer&) = delete;
 
   ~Importer() {
     each_entry([&](HandleTable& /*owner*/, HandleTable::Entry& exported) {
