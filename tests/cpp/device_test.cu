@@ -53,6 +53,15 @@ struct Keep {
   }
 };
 
+struct CountVisits {
+  using Element = float3;
+  int* visits;
+
+  __device__ void operator()(device::Lane<float3>& lane) const {
+    for (std::size_t i = threadIdx.x; i < lane.count(); i += device::kThreads) atomicAdd(&visits[lane.first() + i], 1);
+  }
+};
+
 struct WaitInVain {
   using Element = float;
   __device__ void operator()(device::Lane<float>& lane) const {
@@ -91,6 +100,12 @@ TEST(Device, Float8IsSummedAsInAnAllreduce) {
     EXPECT_EQ(std::memcmp(by_hand.values().data(), expected.values().data(), count), 0);
     EXPECT_EQ(std::memcmp(fused.values().data(), expected.values().data(), count), 0);
   }
+}
+
+TEST(Device, LanesDivideElementsOfAnOddSize) {
+  Array<int> visits(std::vector<int>(2048));
+  launch(world(), visits.size(), CountVisits{visits.data()});
+  EXPECT_TRUE(visits.values() == std::vector<int>(2048, 1));
 }
 
 TEST(Device, AnEpilogueGetsWholeRowsAndMayTalkToPeers) {

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <fstream>
 #include <yali/core/buffer.hpp>
+#include <yali/protocol/ring.hpp>
 #include <yali/protocol/signals.hpp>
 #include <yali/protocol/stream.hpp>
 #include <yali/protocol/vote.hpp>
@@ -121,6 +122,25 @@ void signals() {
   });
 }
 
+void ring() {
+  constexpr int kFrames = 10;
+  const Frame frame{Frame::kData, Ring::kBytes / 3, 0, 0, 0, 0};
+  std::vector<Frame> memory(Ring::kBytes / sizeof(Frame));
+  std::byte* slots = bytes_at(memory.data());
+  Ring ring{};
+  const auto sender = [&] {
+    for (int sent = 0; sent < kFrames; Weak::sleep()) sent += ring.write<Weak>(slots, frame, Weak::touch) ? 1 : 0;
+  };
+  on_threads(sender, [&] {
+    for (int received = 0; received < kFrames; Weak::sleep()) {
+      ring.read<Weak>(slots, [&](const Frame& /*frame*/, const std::byte* data) {
+        Weak::touch(data);
+        ++received;
+      });
+    }
+  });
+}
+
 /// As the host reads a report.
 void read_report(const std::uint64_t& filled, const void* report) {
   while (Weak::acquire(filled) == 0) Weak::sleep();
@@ -195,6 +215,7 @@ bool goes_wrong(const Site& weakened) {
                                       direct_with_a_rank_that_leaves,
                                       a_peer_that_exits,
                                       signals,
+                                      ring,
                                       a_mismatch,
                                       message<Way::kThroughSlots>,
                                       message<Way::kDirect>,
@@ -222,7 +243,7 @@ TEST(Ordering, EveryReleaseAndAcquireIsNeeded) {
       EXPECT_TRUE(goes_wrong(site)) << site.file << ":" << site.line << line;
     }
   }
-  EXPECT_GE(sites, 20);
+  EXPECT_GE(sites, 24);
 }
 
 }  // namespace

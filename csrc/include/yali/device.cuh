@@ -50,7 +50,10 @@ class Lane {
 
   /// The lane's share of the call's elements, which is the same on every rank.
   [[nodiscard]] __device__ __forceinline__ std::size_t first() const { return block_.link.share().offset / sizeof(T); }
-  [[nodiscard]] __device__ __forceinline__ std::size_t count() const { return block_.link.share().bytes / sizeof(T); }
+  [[nodiscard]] __device__ __forceinline__ std::size_t count() const {
+    const detail::Range share = block_.link.share();  // which may cut through an element of an odd size
+    return (share.offset + share.bytes) / sizeof(T) - share.offset / sizeof(T);
+  }
 
   /// In the peer's memory, and written by this lane alone.
   [[nodiscard]] __device__ __forceinline__ T* buffer(int peer) const { return box(rank(), peer); }

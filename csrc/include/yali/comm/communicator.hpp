@@ -31,7 +31,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     return router_.gpu_route() == Route::kUnknown ? std::nullopt : std::optional(device_.load());
   }
 
-  [[nodiscard]] bool uses_gpu() const { return device_ >= 0; }
+  [[nodiscard]] bool uses_gpu() const { return device_ >= 0 && !is_closed_; }
 
   void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
   [[nodiscard]] Timeout timeout(std::optional<std::chrono::milliseconds> given = std::nullopt) const {
@@ -188,6 +188,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   void close() noexcept {
     scheduler_.end_threads();
     router_.close();
+    is_closed_ = true;
   }
 
  private:
@@ -275,6 +276,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   std::atomic<std::chrono::milliseconds> timeout_;
   std::atomic<int> device_ = -1;
+  std::atomic<bool> is_closed_ = false;
   std::atomic<int> errors_before_gpu_call_ = ProcessState::get().raised_errors.load();
   Connections connections_;
   Router router_{connections_};

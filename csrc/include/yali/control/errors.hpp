@@ -75,7 +75,7 @@ inline std::string overlap(const Failure& failure) {
 
 inline std::string departure(const Failure& failure) {
   constexpr const char* kWays[] = {" was killed, crashed or exited", " has destroyed the group or exited",
-                                   " was killed, crashed or exited, or the link to it broke"};
+                                   " was killed, crashed or exited, or the link to it broke", " cannot take part"};
   const bool has_action = failure.action.type != Action::Type::kNone;
   return join(
       has_action ? context(failure) : "a collective cannot end: ", failure.is_in_parent ? "in the parent group, " : "",

@@ -49,7 +49,7 @@ struct Failure {
     kGone,      // `peers` cannot take part
     kAbort,     // by the witness
   };
-  enum class Departure : std::uint8_t { kDied, kLeft, kUnreachable };
+  enum class Departure : std::uint8_t { kDied, kLeft, kUnreachable, kUnknown };
 
   Kind kind;
   int rank = 0;  // whose action failed

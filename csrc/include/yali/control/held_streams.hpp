@@ -88,7 +88,8 @@ class HeldStreams {
   static void print_error(const Kernels& held, const std::string& consequence) {
     auto [number, message] = ProcessState::get().latest_error();
     if (number == held.earlier_errors) {
-      const std::optional<Failure> failure = held.poll();
+      std::optional<Failure> failure = held.poll();
+      if (failure) failure->departure = Failure::Departure::kUnknown;  // only the status page tells
       message = failure ? describe(*failure) : "a GPU call has failed";
     }
     log_line(join("rank ", held.rank, ": ", message, ". ", consequence));

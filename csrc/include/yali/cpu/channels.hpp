@@ -8,19 +8,9 @@
 
 #include "yali/control/island.hpp"
 #include "yali/cpu/waiting.hpp"
+#include "yali/protocol/ring.hpp"
 
 namespace yali::detail {
-
-struct alignas(64) Frame {
-  enum Kind : std::uint32_t { kWhole, kOffer, kAccept, kData, kPadding };
-
-  Kind kind;
-  std::uint32_t payload;  // bytes of data, which follow this frame
-  std::uint32_t purpose;  // bytes of the envelope's purpose, which follow the data
-  std::int64_t tag;
-  std::uint64_t offer;
-  std::uint64_t bytes;  // of the whole message
-};
 
 inline constexpr std::size_t kLongestPayload = 32 * kKiB;
 
@@ -31,34 +21,24 @@ class Channels {
 
   /// Whether the peer has room to keep one more whole message until its receive comes.
   bool can_keep(int peer) {
-    return sent_whole_[peer] - cpu::Memory::acquire(inbox(peer).cursors[island_.rank()].matched) < kMostKeptBytes;
+    return sent_whole_[peer] - cpu::Memory::load(inbox(peer).cursors[island_.rank()].matched) < kMostKeptBytes;
   }
 
   /// A whole message of the peer's has found its receive.
   void note_match(int peer, const Frame& frame) {
     std::uint64_t& matched = inbox(island_.rank()).cursors[peer].matched;
-    cpu::Memory::release(matched, matched + cost_to_keep(frame));
+    cpu::Memory::store(matched, matched + cost_to_keep(frame));
   }
 
   /// False if there is no room.
   bool write(int peer, const Frame& frame, const std::byte* payload, std::string_view purpose) {
-    Cursors& cursors = inbox(peer).cursors[island_.rank()];
-    std::byte* ring = ring_of(peer, island_.rank());
-    std::uint64_t at = cursors.written;
-    const std::size_t to_end = kRingBytes - at % kRingBytes;
-    const std::size_t padding = length(frame) > to_end ? to_end : 0;
-    if (at + padding + length(frame) - cpu::Memory::acquire(cursors.read) > kRingBytes) return false;
-    if (padding != 0) {
-      new (ring + at % kRingBytes)
-          Frame{Frame::kPadding, static_cast<std::uint32_t>(padding - sizeof(Frame)), 0, 0, 0, 0};
-      at += padding;
-    }
-    new (ring + at % kRingBytes) Frame(frame);
-    std::byte* behind = std::copy_n(payload, frame.payload, ring + at % kRingBytes + sizeof(Frame));
-    purpose.copy(reinterpret_cast<char*>(behind), frame.purpose);
+    Ring& outgoing = inbox(peer).cursors[island_.rank()].ring;
+    const auto fill = [&](std::byte* data) {
+      purpose.copy(reinterpret_cast<char*>(std::copy_n(payload, frame.payload, data)), frame.purpose);
+    };
+    if (!outgoing.write<cpu::Memory>(slots_of(peer, island_.rank()), frame, fill)) return false;
     if (frame.kind == Frame::kWhole) sent_whole_[peer] += cost_to_keep(frame);
-    cpu::Memory::release(cursors.written, at + length(frame));
-    this->ring(peer);
+    ring(peer);
     return true;
   }
 
@@ -67,13 +47,9 @@ class Channels {
   bool read(Handle handle) {
     bool any = false;
     for (int peer = 0; peer < island_.size(); ++peer) {
-      Cursors& cursors = inbox(island_.rank()).cursors[peer];
-      for (const std::uint64_t end = cpu::Memory::acquire(cursors.written); cursors.read != end; any = true) {
-        const std::byte* at = ring_of(island_.rank(), peer) + cursors.read % kRingBytes;
-        const Frame frame = *reinterpret_cast<const Frame*>(at);
-        if (frame.kind != Frame::kPadding) handle(peer, frame, at + sizeof(Frame));
-        cpu::Memory::release(cursors.read, cursors.read + length(frame));
-      }
+      Ring& incoming = inbox(island_.rank()).cursors[peer].ring;
+      any |= incoming.read<cpu::Memory>(slots_of(island_.rank(), peer),
+                                        [&](const Frame& frame, const std::byte* data) { handle(peer, frame, data); });
     }
     return any;
   }
@@ -101,13 +77,11 @@ class Channels {
   }
 
  private:
-  static constexpr std::size_t kRingBytes = 256 * kKiB;
   static constexpr std::size_t kMostKeptBytes = 8 << 20;
 
   struct Cursors {
-    alignas(kLine) std::uint64_t written;
-    alignas(kLine) std::uint64_t read;
-    std::uint64_t matched;
+    Ring ring;
+    std::uint64_t matched;  // only a count, which orders nothing
   };
 
   struct Inbox {
@@ -116,21 +90,18 @@ class Channels {
     Cursors cursors[kMaxHostRanks];
   };
 
-  static std::size_t length(const Frame& frame) {
-    return sizeof(Frame) + round_up(frame.payload + frame.purpose, sizeof(Frame));
-  }
-  static std::size_t cost_to_keep(const Frame& frame) { return length(frame) + 256; }
-  static std::size_t ring_offset(int sender) { return sizeof(Inbox) + sender * kRingBytes; }
+  static std::size_t cost_to_keep(const Frame& frame) { return frame.length() + 256; }
+  static std::size_t ring_offset(int sender) { return sizeof(Inbox) + sender * Ring::kBytes; }
 
   Inbox& inbox(int owner) {
     if (!inboxes_[owner]) {
       inboxes_[owner] = island_.map(owner, island_.member(owner).inbox, ring_offset(island_.size()),
-                                    {{0, sizeof(Inbox)}, {ring_offset(island_.rank()), kRingBytes}});
+                                    {{0, sizeof(Inbox)}, {ring_offset(island_.rank()), Ring::kBytes}});
     }
     return *reinterpret_cast<Inbox*>(inboxes_[owner].get());
   }
 
-  std::byte* ring_of(int owner, int sender) { return inboxes_[owner].get() + ring_offset(sender); }
+  std::byte* slots_of(int owner, int sender) { return inboxes_[owner].get() + ring_offset(sender); }
 
   const Island& island_;
   std::vector<HostMapping> inboxes_;
