@@ -1,7 +1,7 @@
 // A ring of frames from one rank to another, in which host messages travel.
 #pragma once
 
-#include <new>
+#include <cstring>
 
 #include "yali/protocol/layout.hpp"
 
@@ -35,10 +35,11 @@ struct Ring {
     const std::size_t padding = frame.length() > to_end ? to_end : 0;
     if (at + padding + frame.length() - Memory::acquire(taken) > kBytes) return false;
     if (padding != 0) {
-      new (slots + at % kBytes) Frame{Frame::kPadding, static_cast<std::uint32_t>(padding - sizeof(Frame)), 0, 0, 0, 0};
+      const Frame filler{Frame::kPadding, static_cast<std::uint32_t>(padding - sizeof(Frame)), 0, 0, 0, 0};
+      std::memcpy(slots + at % kBytes, &filler, sizeof(Frame));
       at += padding;
     }
-    new (slots + at % kBytes) Frame(frame);
+    std::memcpy(slots + at % kBytes, &frame, sizeof(Frame));
     fill(slots + at % kBytes + sizeof(Frame));
     Memory::release(written, at + frame.length());
     return true;
