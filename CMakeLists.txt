@@ -1,4 +1,4 @@
-# The header-only C++ library and its tests. The PyTorch extension is built by setup.py.
+# The header-only C++ library, the stand-in for NCCL and their tests. The PyTorch extension is built by setup.py.
 cmake_minimum_required(VERSION 3.25)
 project(yali LANGUAGES CXX)
 
@@ -19,7 +19,11 @@ install(TARGETS yali EXPORT yali-targets)
 install(EXPORT yali-targets NAMESPACE yali:: DESTINATION ${package_folder})
 install(FILES cmake/yali-config.cmake DESTINATION ${package_folder})
 
+option(YALI_NCCL "Build and install the stand-in for NCCL, which needs nvcc" OFF)
 option(YALI_TESTS "Build the C++ tests, examples and benchmark" OFF)
+if(YALI_NCCL OR YALI_TESTS)
+  add_subdirectory(csrc/nccl)
+endif()
 if(YALI_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)

@@ -5,18 +5,25 @@ CXX_FILES = $(shell find csrc tests examples benchmarks -name '*.[ch]pp' -o -nam
 FRAMEWORKS := accelerate transformers pytorch_lightning
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test test-cpp test-python test-torch bench report lint format clean
+.PHONY: run wheel test test-cpp test-python test-torch bench report lint format clean
 .NOTPARALLEL:
 
 run:
 	@$(PREPARE)
 	$(BIN)/python tools/run_example.py $(ARGS)
 
+wheel:
+	$(PYTHON) -m venv build/wheel/venv
+	build/wheel/venv/bin/pip install --quiet auditwheel patchelf
+	rm -f build/wheel/*.whl
+	build/wheel/venv/bin/pip wheel --no-deps --wheel-dir build/wheel ./launcher
+	PATH="$(CURDIR)/build/wheel/venv/bin:$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+
 test: test-python test-cpp
 
 test-cpp:
 	@command -v mpirun >/dev/null || echo "The MPI tests need Open MPI: apt-get install libopenmpi-dev openmpi-bin"
-	@$(PREPARE) cmake
+	@$(PREPARE)
 	@mkdir -p build/cpp
 	flock build/cpp cmake -S . -B build/cpp -G Ninja -DYALI_TESTS=ON
 	cmake --build build/cpp
@@ -43,6 +50,7 @@ lint:
 	$(BIN)/python -m ruff check
 	$(BIN)/python -m ruff format --check
 	$(BIN)/python -m mypy
+	$(BIN)/python -m mypy launcher/setup.py
 	clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/python tools/tidy.py
 
@@ -52,4 +60,4 @@ format:
 	clang-format -i $(CXX_FILES)
 
 clean:
-	rm -rf build yali_torch/*.so yali_torch/_build.json *.egg-info
+	rm -rf build dist yali_torch/*.so yali_torch/_build.json launcher/yali_nccl/*.so *.egg-info launcher/*.egg-info

@@ -67,6 +67,9 @@ class BuildAndRecord(cpp_extension.BuildExtension):
         super().run()
         record = Path(self.get_ext_fullpath("yali_torch._C")).with_name("_build.json")
         record.write_text(json.dumps({"torch": torch.__version__, "why_no_cuda": WHY_NO_CUDA}), encoding="utf-8")
+        if self.inplace and not WHY_NO_CUDA:  # so that the stand-in for NCCL need not compile them again
+            self.mkpath(str(ROOT / "build"))
+            self.copy_file(str(Path(self.build_temp, "csrc/torch/kernels.o")), str(ROOT / "build/kernels.o"))
 
 
 def version() -> str:

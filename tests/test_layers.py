@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from programs import ROOT
 
 ENGINE = ROOT / "csrc/include/yali"
@@ -36,7 +37,8 @@ def test_the_check_finds_an_include_that_points_up():
     ]
 
 
-def test_the_pytorch_backend_stays_above_the_communicator():
-    used = {name for path in (ROOT / "csrc/torch").iterdir() for name in includes(path.read_text())}
+@pytest.mark.parametrize("front_end", ["torch", "nccl"])
+def test_a_front_end_stays_above_the_communicator(front_end):
+    used = {name for path in (ROOT / "csrc" / front_end).iterdir() for name in includes(path.read_text())}
     assert "yali/comm/communicator.hpp" in used
     assert [name for name in used if name.startswith("yali/") and CLOSED_TO_FRONT_ENDS.search(name)] == []

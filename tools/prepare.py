@@ -19,7 +19,15 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
-SOURCES = ["setup.py", "pyproject.toml", "csrc/**/*.*"]
+SOURCES = [
+    "setup.py",
+    "pyproject.toml",
+    "csrc/**/*.*",
+    "CMakeLists.txt",
+    "launcher/setup.py",
+    "launcher/pyproject.toml",
+]
+KERNELS = ROOT / "build/kernels.o"
 PROGRAMS = ["cmake", "ninja"]  # the system's will do
 # Debian's Python comes without ensurepip, but then usually with a pip that .venv can borrow.
 HAS_ENSUREPIP = importlib.util.find_spec("ensurepip") is not None
@@ -29,8 +37,8 @@ def output_of(code: str) -> str:
     return subprocess.check_output([PYTHON, "-c", code], text=True, cwd=VENV).strip()
 
 
-def pip_install(*arguments: str) -> None:
-    environment = {**os.environ, "PATH": f"{PYTHON.parent}{os.pathsep}{os.environ['PATH']}"}
+def pip_install(*arguments: str, **variables: str) -> None:
+    environment = {**os.environ, **variables, "PATH": f"{PYTHON.parent}{os.pathsep}{os.environ['PATH']}"}
     subprocess.run([PYTHON, "-m", "pip", "install", *arguments], env=environment, cwd=ROOT, check=True)
 
 
@@ -77,11 +85,15 @@ def build_inputs() -> str:
 def main() -> None:
     if not PYTHON.exists():
         create_venv()
-    install_missing(["torch", "numpy", "ninja", *sys.argv[1:]])
+    install_missing(["torch", "numpy", "ninja", "cmake", *sys.argv[1:]])
     stamp, inputs = VENV / "yali-built-from", build_inputs()
     if not stamp.exists() or stamp.read_text("utf-8") != inputs or not any(ROOT.glob("yali_torch/_C.*.so")):
         print("Building Yali. This takes a few minutes.", flush=True)
-        pip_install("--no-build-isolation", "--no-deps", "--no-index", "--editable", ".")
+        KERNELS.unlink(missing_ok=True)
+        offline = ["--no-build-isolation", "--no-deps", "--no-index", "--editable"]
+        pip_install(*offline, ".")
+        if KERNELS.exists():
+            pip_install(*offline, "./launcher", YALI_KERNELS_OBJECT=str(KERNELS))
         stamp.write_text(inputs, "utf-8")
 
 

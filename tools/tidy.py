@@ -19,7 +19,9 @@ def units() -> list[list[Path]]:
     on_gpu = [path for path in tests if path.stem in ("gpu_test", "kernel_test", "one_process_test")]
     on_host = [path for path in tests if path not in on_gpu] + [ROOT / "tests/cpp/wrong_types.cpp"]
     on_gpu += sorted(ROOT.glob("tests/cpp/fake_cuda/*.cpp"))
+    on_gpu.insert(0, ROOT / "csrc/nccl/engine.cpp")
     together = [[path for path in backend if path != forks], [*on_host, ROOT / "tests/cpp/mpi_main.cpp"], on_gpu]
+    together += [sorted(ROOT.glob("tests/cpp/nccl/*.cpp")), [ROOT / "csrc/nccl/preload.cpp"]]
     others = [path for folder in ("tests/cpp", "examples", "benchmarks") for path in ROOT.glob(f"{folder}/*.cpp")]
     return together + [[path] for path in [forks, *others] if not any(path in unit for unit in together)]
 

@@ -60,4 +60,5 @@ add_test(NAME CompileError.NamesEachWrongType
          COMMAND ${CMAKE_COMMAND} -DCOMPILER=${CMAKE_CXX_COMPILER} -DINCLUDE=${PROJECT_SOURCE_DIR}/csrc/include
                  -P ${CMAKE_CURRENT_SOURCE_DIR}/wrong_types.cmake)
 
+add_subdirectory(nccl)
 include(with_mpi.cmake)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from yali_torch._doctor.finding import Facts
+from .finding import Facts
 
 _FOLDER = "_YALI_DOCTOR_FOLDER"
 _GRACE_SECONDS = 5

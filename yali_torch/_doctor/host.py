@@ -6,8 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from yali_torch._doctor.children import output_of
-from yali_torch._doctor.finding import Facts, Finding
+from .children import output_of
+from .finding import Facts, Finding
 
 _PROBE_BYTES = 32 << 20
 _WRITE_A_MARK = "import mmap, os, sys; mmap.mmap(os.open(sys.argv[1], os.O_RDWR), 0)[:4] = b'yali'"

@@ -90,6 +90,10 @@ void pack(Grid elements, std::size_t width, std::byte* flat, bool to_flat) {
                 width);
 }
 
+void premultiply(Premultiply step) {
+  for (std::size_t i = 0; i < step.count; ++i) step.run(i);
+}
+
 // NOLINTEND(performance-unnecessary-value-param)
 
 template <class... Parameters>
@@ -104,9 +108,10 @@ auto launchable(void (*kernel)(Parameters...)) {
 }
 
 const Kernel kCollective = launchable(collective);
-const bool kIsInstalled = install({[](const Fingerprint& /*call*/, const Plan& /*plan*/) { return kCollective; },
-                                   launchable(gate), launchable(mixed), launchable(messages), launchable(mark),
-                                   launchable(relay), launchable(path_test), launchable(pack)});
+const bool kIsInstalled =
+    install({[](const Fingerprint& /*call*/, const Plan& /*plan*/) { return kCollective; }, launchable(gate),
+             launchable(mixed), launchable(messages), launchable(mark), launchable(relay), launchable(path_test),
+             launchable(pack), launchable(premultiply)});
 
 }  // namespace
 }  // namespace yali::fake

@@ -130,6 +130,12 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     router_.connect(device, timeout(limit));
   }
 
+  /// The same for the pairs of these GPU messages, in a group that is one island. It waits for their peers.
+  void connect(std::span<const Transfer> transfers, int device) {
+    claim_gpu(device);
+    router_.connect(transfers, device, timeout());
+  }
+
   /// Whether Yali's kernels reach all ranks. It connects the GPU.
   bool is_one_island_on(int device) {
     if (router_.gpu_route() == Route::kUnknown) connect(device);

@@ -30,6 +30,11 @@ class Router {
         [&] { device ? static_cast<void>(connect_gpu(*device, timeout)) : static_cast<void>(connect_cpu(timeout)); });
   }
 
+  void connect(std::span<const Transfer> transfers, int device, Timeout timeout) {
+    const std::lock_guard lock(gpu_messages_);
+    health_.guard([&] { connections_.gpu_messenger(device).connect(transfers, timeout); });
+  }
+
   void run(const Call& call, Timeout timeout) {
     const std::lock_guard lock(cpu_calls_);
     health_.guard([&] {

@@ -127,6 +127,19 @@ class Health {
     fail(aborted(rank_), Loss::kResult);
   }
 
+  /// Lets the group go and ends this rank's own waits. Unlike abort(), it fails no call that has all it needs from this
+  /// rank.
+  void stop_waiting() {
+    if (is_forked_copy()) return;
+    let_go();
+    interrupts_waits_ = true;
+    const std::lock_guard lock(mutex_);
+    state_.mark_raised();
+    for (Monitored* part : parts_) {
+      if (part->failure_flag() != nullptr) part->stop();
+    }
+  }
+
   /// Adds what the status page knows. A failure that merely follows from another rank's gives way to that.
   [[nodiscard]] Failure complete(Failure failure) const {
     using Kind = Failure::Kind;

@@ -63,18 +63,18 @@ inline std::size_t read_choice(const char* name, std::span<const std::string_vie
   throw SetupError(join(name, " must be one of ", list, ", not \"", text, "\""));
 }
 
+/// `value` is the default.
+inline std::uint32_t read_number(const char* name, std::uint32_t least, std::uint32_t value) {
+  const std::string_view text = read_variable(name);
+  if (text.empty()) return value;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+  if (error == std::errc() && end == text.end() && value >= least) return value;
+  throw SetupError(join(name, " must be a whole number from ", least, " to ", UINT32_MAX, ", not \"", text, "\""));
+}
+
 inline Config read_config() {
   Config config;
-  for (const Variable& variable : kNumbers) {
-    const std::string_view text = read_variable(variable.name);
-    if (text.empty()) continue;
-    std::uint32_t& value = config.*variable.value;
-    const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
-    if (error != std::errc() || end != text.end() || value < variable.least) {
-      throw SetupError(join(variable.name, " must be a whole number from ", variable.least, " to ", UINT32_MAX,
-                            ", not \"", text, "\""));
-    }
-  }
+  for (const auto& [name, value, least] : kNumbers) config.*value = read_number(name, least, config.*value);
   constexpr std::string_view kLevels[] = {"warn", "info"};
   config.transport = static_cast<Transport>(read_choice("YALI_TRANSPORT", kTransports));
   config.logs_info = read_choice("YALI_LOG", kLevels) != 0;

@@ -87,8 +87,17 @@ class CudaRuntime final : public GpuRuntime {
                                    cudaMemcpyDeviceToDevice, gpu.stream),
                    "copy a buffer");
     }
-    const auto blocks = static_cast<unsigned>(std::min<std::size_t>(divide_up(grid.count, kMovers), 1024));
-    launch(kernels.pack, {blocks, kMovers, gpu.stream}, grid, width, flat, to_flat);
+    launch(kernels.pack, elementwise(grid.count, gpu), grid, width, flat, to_flat);
+  }
+
+  void premultiply(const Premultiply& step, Gpu gpu) override {
+    const OnDevice on_device(gpu.device);
+    launch(kernels.premultiply, elementwise(step.count, gpu), step);
+  }
+
+ private:
+  static LaunchShape elementwise(std::size_t count, Gpu gpu) {
+    return {static_cast<unsigned>(std::min<std::size_t>(divide_up(count, kMovers), 1024)), kMovers, gpu.stream};
   }
 };
 
