@@ -16,3 +16,10 @@ def python(*arguments, succeeds=True, **options):
 
 def torchrun(ranks, *arguments, **options):
     return python("-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}", *arguments, **options)
+
+
+def kept(name):
+    """A by-product of compiling the kernels, in CI or for the C++ tests on a GPU. Empty if it is out of date."""
+    path = ROOT / "build/cpp/tests/cpp" / name
+    is_fresh = path.exists() and all(file.stat().st_mtime < path.stat().st_mtime for file in ROOT.glob("csrc/**/*.*"))
+    return path.read_text() if is_fresh else ""

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 
 import pytest
-from programs import ROOT
+from programs import ROOT, kept
 
 pytestmark = pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
 
@@ -14,9 +14,8 @@ ORDERED = r"^\s*(?:@\S+ )?((?:atom|red|fence|membar)\.\S+|(?:ld|st)\S*\.(?:volat
 
 @pytest.fixture(scope="module")
 def ptx(tmp_path_factory):
-    kept = ROOT / "build/cpp/tests/cpp/kernels.ptx"  # by CI, or by the C++ tests on a GPU
-    if kept.exists() and all(source.stat().st_mtime < kept.stat().st_mtime for source in ROOT.glob("csrc/**/*.*")):
-        return kept.read_text()
+    if text := kept("kernels.ptx"):
+        return text
     output = tmp_path_factory.mktemp("ptx") / "kernels.ptx"
     flags = ["-std=c++20", "-O3", "-arch=sm_90", "--use_fast_math", f"-I{ROOT}/csrc/include"]
     subprocess.run(["nvcc", *flags, "-ptx", ROOT / "csrc/torch/kernels.cu", "-o", output], check=True, timeout=600)

@@ -111,18 +111,18 @@ class CollectiveCall {
       gpu_runtime->copy(input, 1, copy, /*to_flat=*/true, gpu);
       buffers.send = copy;
     };
-    const auto premultiply = [&](const Factor& factor, std::size_t bytes, std::size_t count) {
+    const auto scale = [&](const Factor& factor, std::size_t bytes, std::size_t count) {
       scratch = gpu_runtime->allocate(bytes, gpu);
-      gpu_runtime->premultiply({type, width, factor.bits, factor.on_device, buffers.send, scratch, count}, gpu);
+      gpu_runtime->scale({type, width, factor.bits, factor.on_device, buffers.send, scratch, count}, gpu);
       return scratch;
     };
     if (factor_ && is_floating(type)) {
       call_.fingerprint.op = yali::Op::kPremulSum;
       buffers.factor = widen_factor(type, factor_->bits);
       if (factor_->on_device != nullptr)
-        buffers.factor_at = reinterpret_cast<const double*>(premultiply(*factor_, sizeof(double), 1));
+        buffers.factor_at = reinterpret_cast<const double*>(scale(*factor_, sizeof(double), 1));
     } else if (factor_) {
-      buffers.send = premultiply(*factor_, sent, sent / width);
+      buffers.send = scale(*factor_, sent, sent / width);
     }
     // Yali's broadcast has one buffer.
     if (call_.fingerprint.collective == Collective::kBroadcast && buffers.send != buffers.recv)
@@ -130,7 +130,12 @@ class CollectiveCall {
     // NCCL leaves the result of such a call open, but does not refuse it.
     if (scratch == nullptr && overwrites_input(call_, served.rank()))
       take_input_from(scratch = gpu_runtime->allocate(sent, gpu));
+    // NCCL's average of integers divides a sum that has wrapped. Yali's own would sum them in a wider type.
+    const bool divides = call_.fingerprint.op == yali::Op::kAvg && !is_floating(type) && width < 8;
+    if (divides) call_.fingerprint.op = yali::Op::kSum;
     served.enqueue({&call_, 1}, {.gpu = gpu, .wants_request = false});
+    if (const std::size_t count = divides ? call_.recv_bytes(served.rank()) / width : 0)
+      gpu_runtime->scale({type, width, 0, nullptr, buffers.recv, buffers.recv, count, served.size()}, gpu);
   }
 
  private:

@@ -20,12 +20,13 @@ class ProcessGroupYali final : public Collectives {
     const auto released = without_gil();
     auto bootstrap = std::make_unique<StoreBootstrap>(store, rank, size);
     auto network = std::make_unique<TorchNetwork>(*bootstrap);
-    Setup setup{.bootstrap = std::move(bootstrap),
-                .network = std::move(network),
-                .options = options,
-                .make_stream = SideStreams::source()};
+    Setup setup{
+        .bootstrap = std::move(bootstrap),
+        .network = std::move(network),
+        .options = options,
+        .parent = parent != nullptr ? Parent{&parent->comm->health().page(), std::move(ranks_in_parent)} : Parent{},
+        .make_stream = SideStreams::source()};
     if (parent != nullptr) {
-      setup.parent = {&parent->comm->health().page(), std::move(ranks_in_parent)};
       setup.options.ranks_on_machine = std::max(options.ranks_on_machine, parent->comm->topology().ranks_on_machine);
     }
     CommPtr made = with_torch_errors([&] {

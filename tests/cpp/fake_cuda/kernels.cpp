@@ -90,7 +90,7 @@ void pack(Grid elements, std::size_t width, std::byte* flat, bool to_flat) {
                 width);
 }
 
-void premultiply(Premultiply step) {
+void scale(Scaling step) {
   for (std::size_t i = 0; i < step.count; ++i) step.run(i);
 }
 
@@ -108,10 +108,9 @@ auto launchable(void (*kernel)(Parameters...)) {
 }
 
 const Kernel kCollective = launchable(collective);
-const bool kIsInstalled =
-    install({[](const Fingerprint& /*call*/, const Plan& /*plan*/) { return kCollective; }, launchable(gate),
-             launchable(mixed), launchable(messages), launchable(mark), launchable(relay), launchable(path_test),
-             launchable(pack), launchable(premultiply)});
+const bool kIsInstalled = install({[](const Fingerprint& /*call*/, const Plan& /*plan*/) { return kCollective; },
+                                   launchable(gate), launchable(mixed), launchable(messages), launchable(mark),
+                                   launchable(relay), launchable(path_test), launchable(pack), launchable(scale)});
 
 }  // namespace
 }  // namespace yali::fake

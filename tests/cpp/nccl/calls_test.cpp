@@ -1,7 +1,7 @@
 // The calls that Yali serves through NCCL's interface.
 #include <bit>
 #include <numeric>
-#include <yali/core/factor.hpp>
+#include <yali/core/scaling.hpp>
 
 #include "ranks.hpp"
 
@@ -54,6 +54,14 @@ TEST(Nccl, ReducesEveryTypeWithEveryOperator) {
     check_operators<__nv_bfloat16>(me, comm, ncclBfloat16);
     check_operators<__nv_fp8_e4m3>(me, comm, ncclFloat8e4m3);
     check_operators<__nv_fp8_e5m2>(me, comm, ncclFloat8e5m2);
+
+    // An average of integers wraps before it divides.
+    std::int8_t* narrow = upload(std::vector<std::int8_t>{50, -50, -2});
+    std::uint32_t* wide = upload(std::vector<std::uint32_t>{0x7fffffff, 0x40000000});
+    EXPECT_OK(ncclAllReduce(narrow, narrow, 3, ncclInt8, ncclAvg, comm, nullptr));
+    EXPECT_OK(ncclReduce(wide, wide, 2, ncclUint32, ncclAvg, 0, comm, nullptr));
+    EXPECT_EQ(download(narrow, 3), (std::vector<std::int8_t>{-35, 35, -2}));
+    EXPECT_EQ(download(wide, 2), (std::vector<std::uint32_t>{me.rank == 0 ? 0x7ffffffdU / 3 : 0x7fffffff, 0x40000000}));
 
     std::int64_t beyond_a_double = -(std::int64_t{1} << 60) - 1;
     std::int64_t* one = upload(std::vector<std::int64_t>{1});

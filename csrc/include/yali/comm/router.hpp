@@ -26,8 +26,9 @@ class Router {
   void connect(std::optional<int> device, Timeout timeout) {
     if (!device && (cpu_route() != Route::kIsland || is_cpu_connected_)) return;
     const std::lock_guard lock(device ? gpu_calls_ : cpu_calls_);
-    health_.guard(
-        [&] { device ? static_cast<void>(connect_gpu(*device, timeout)) : static_cast<void>(connect_cpu(timeout)); });
+    health_.guard([&, this] {
+      device ? static_cast<void>(connect_gpu(*device, timeout)) : static_cast<void>(connect_cpu(timeout));
+    });
   }
 
   void connect(std::span<const Transfer> transfers, int device, Timeout timeout) {
@@ -77,7 +78,7 @@ class Router {
           uses_kernels() && topology_.gpu_islands.count() == 1 ? &connections_.gpu_messenger(gpu.device) : nullptr;
       if (messenger != nullptr && messenger->connect(transfers, timeout))
         return messenger->run(transfers, gpu.stream, timeout);
-      net_.transport.watch([&] { split_and_run(transfers, gpu, timeout); });
+      net_.transport.watch([&, this] { split_and_run(transfers, gpu, timeout); });
     });
     gpu_message_count_ += transfers.size();
   }

@@ -7,7 +7,7 @@
 
 #include "yali/control/usage.hpp"
 #include "yali/core/buffer.hpp"
-#include "yali/core/factor.hpp"
+#include "yali/core/scaling.hpp"
 #include "yali/cpu/messenger.hpp"
 
 namespace yali::detail {
@@ -127,7 +127,7 @@ class GpuRuntime {
   virtual void release(std::byte* memory, Gpu gpu) = 0;
   /// Between a grid's elements and contiguous memory.
   virtual void copy(const Grid& grid, std::size_t width, std::byte* flat, bool to_flat, Gpu gpu) = 0;
-  virtual void premultiply(const Premultiply& step, Gpu gpu) = 0;
+  virtual void scale(const Scaling& step, Gpu gpu) = 0;
 };
 
 /// Set when any file of the program includes yali.hpp under nvcc.

@@ -105,7 +105,7 @@ class HostTransport {
     for (const int member : ranks) {
       for (const bool sends : {false, true}) transfers.push_back({sends, member, {purpose}, nullptr, 0});
     }
-    health_.guard([&] { watch([&] { exchange(transfers, timeout); }); });
+    health_.guard([&] { watch([&, this] { exchange(transfers, timeout); }); });
   }
 
   /// Like Messenger's.

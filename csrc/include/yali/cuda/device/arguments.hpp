@@ -4,7 +4,7 @@
 #include <set>
 
 #include "yali/core/buffer.hpp"
-#include "yali/core/factor.hpp"
+#include "yali/core/scaling.hpp"
 #include "yali/os/process.hpp"
 #include "yali/protocol/messages.hpp"
 
@@ -61,7 +61,7 @@ struct KernelTable {
   void (*relay)(Workspaces, const HostFlags*, std::uint64_t);
   void (*path_test)(Workspaces, int, PathTestWords*);
   void (*pack)(Grid, std::size_t, std::byte*, bool);
-  void (*premultiply)(Premultiply);
+  void (*scale)(Scaling);
 };
 
 inline KernelTable kernels{};

@@ -183,7 +183,7 @@ __global__ void pack_kernel(const __grid_constant__ Grid grid, std::size_t width
 }
 
 template <class = void>
-__global__ void premultiply_kernel(const __grid_constant__ Premultiply step) {
+__global__ void scale_kernel(const __grid_constant__ Scaling step) {
   for (std::size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < step.count; i += gridDim.x * blockDim.x) step.run(i);
 }
 

@@ -14,7 +14,7 @@ class Executor final : public GpuExecutor {
 
   void run(const Call& call, CudaStream stream, Timeout timeout, std::span<const Companion> companions) override {
     const OnDevice on_device(connection_.device, connection_.context);
-    connection_.order->enqueue(stream, [&](bool capturing) {
+    connection_.order->enqueue(stream, [&, this](bool capturing) {
       prepare(call, timeout, capturing);
       if (!companions.empty()) return launch_with(companions, stream, timeout);
       await_late_ranks(stream, capturing);

@@ -188,7 +188,7 @@ class DeviceMessenger final : public GpuMessenger {
   void launch_in_order(std::span<CallOrder* const> orders, dim3 grid, const MessageBatch& batch, cudaStream_t stream) {
     if (orders.empty()) return launch(kernels.messages, {grid, kMovers, stream, loaded_.await_previous}, batch);
     orders.front()->enqueue(stream,
-                            [&](bool /*capturing*/) { launch_in_order(orders.subspan(1), grid, batch, stream); });
+                            [&, this](bool /*capturing*/) { launch_in_order(orders.subspan(1), grid, batch, stream); });
   }
 
   /// Gives each channel a stream, so that its launches wait for no other channel's.

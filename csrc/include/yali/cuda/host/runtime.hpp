@@ -90,9 +90,9 @@ class CudaRuntime final : public GpuRuntime {
     launch(kernels.pack, elementwise(grid.count, gpu), grid, width, flat, to_flat);
   }
 
-  void premultiply(const Premultiply& step, Gpu gpu) override {
+  void scale(const Scaling& step, Gpu gpu) override {
     const OnDevice on_device(gpu.device);
-    launch(kernels.premultiply, elementwise(step.count, gpu), step);
+    launch(kernels.scale, elementwise(step.count, gpu), step);
   }
 
  private:

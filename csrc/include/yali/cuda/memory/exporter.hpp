@@ -125,7 +125,7 @@ class Exporter {
   /// Returns the peers that have mapped it.
   std::uint32_t ask(std::uint32_t index, std::uint32_t peers) {
     std::uint32_t mapped = 0;
-    each_peer([&](int peer, HandleTable& theirs) {
+    each_peer([&, this](int peer, HandleTable& theirs) {
       std::atomic<MapState>& state = exported(index).states[peer];
       if ((gone_ & rank_bit(peer)) != 0) return;
       if (state == MapState::kMapped) mapped |= 1U << peer;
@@ -140,7 +140,7 @@ class Exporter {
     Slot& slot = slots_[index];
     if (peers == slot.published) return;
     Shifts shifts{};
-    each_peer([&](int peer, HandleTable& /*theirs*/) {
+    each_peer([&, this](int peer, HandleTable& /*theirs*/) {
       if ((peers >> peer & 1) == 0) return;
       shifts[peer] = Flag{entry.ticket}.pack(reinterpret_cast<std::uint64_t>(exported(index).mappings[peer]) -
                                              reinterpret_cast<std::uint64_t>(entry.segment.base));
@@ -153,7 +153,7 @@ class Exporter {
   /// Returns whether no peer holds it any more.
   bool recall(std::uint32_t index) {
     bool is_back = true;
-    each_peer([&](int peer, HandleTable& theirs) {
+    each_peer([&, this](int peer, HandleTable& theirs) {
       std::atomic<MapState>& state = exported(index).states[peer];
       MapState seen = state;
       if (seen == MapState::kAsked && state.compare_exchange_strong(seen, MapState::kNone)) return;

@@ -1,4 +1,4 @@
-// A factor of Op::kPremulSum that comes as an element of the call's own type, and not as a double.
+// Multiplying and dividing by a scalar of a call's own type, where the reductions cannot do it.
 #pragma once
 
 #include <cmath>
@@ -30,9 +30,9 @@ YALI_SHARED double widen_factor(DataType type, std::uint64_t bits) {
   return (bits >> (width - 1) & 1) != 0 ? -wide : wide;
 }
 
-/// The step before a collective that cannot take the factor as it is. A float factor is written to `to` as a double.
-/// Integers, which a double cannot hold, are multiplied into `to`, and then need only be summed.
-struct Premultiply {
+/// A step before or after a collective. Integers are multiplied, wrapping, or divided. Of floats only the factor is
+/// written, as the double that Op::kPremulSum takes.
+struct Scaling {
   DataType type;
   std::size_t width;
   std::uint64_t factor;        // its bits...
@@ -40,6 +40,7 @@ struct Premultiply {
   const std::byte* from;
   std::byte* to;
   std::size_t count;  // of elements in `to`
+  int divisor = 0;    // in place of the factor, for integers of up to 32 bits
 
   YALI_SHARED void run(std::size_t index) const {
     std::uint64_t bits = factor;
@@ -51,7 +52,9 @@ struct Premultiply {
     }
     std::uint64_t element = 0;
     memcpy(&element, from + index * width, width);
-    element *= bits;
+    const bool is_signed = type == DataType::kInt8 || type == DataType::kInt16 || type == DataType::kInt32;
+    const std::int64_t wrapped = is_signed && element >> (8 * width - 1) != 0 ? std::int64_t{1} << 8 * width : 0;
+    element = divisor != 0 ? (static_cast<std::int64_t>(element) - wrapped) / divisor : element * bits;
     memcpy(to + index * width, &element, width);
   }
 };
