@@ -87,7 +87,7 @@ def test_it_runs_from_a_folder_with_a_space_and_names_a_missing_engine(tmp_path,
 
 def test_it_exports_only_nccls_names_and_links_no_framework(nccl):
     names = exported(yali_nccl.PRELOAD) - {"dlsym", "cudaFree"}
-    assert {name.removesuffix("Config") for name in names} <= exported(nccl) and len(names) == 38
+    assert {name.removesuffix("Config") for name in names} <= exported(nccl) and len(names) == 39
     assert exported(ENGINE) == {"yali_nccl_engine"}
     for library in (yali_nccl.PRELOAD, ENGINE):
         needed = re.findall(r"NEEDED +(\S+?)\.so", output_of("objdump", "-p", library))
@@ -150,6 +150,27 @@ def test_each_nccl_that_is_opened_keeps_its_own_calls_and_names(tmp_path, nccl):
         print("libyali_engine" in open("/proc/self/maps").read())"""
     lines = output_of(*YALI, "run", sys.executable, "-c", script).splitlines()
     assert lines == ["no error True", "old False", "no error True", "True"]
+
+
+def test_each_module_reaches_the_libraries_that_it_is_linked_to(tmp_path):
+    module = """
+        int cudaFree(void*);
+        const char* ncclGetErrorString(int);
+        int ask(void) { return cudaFree(0) * 100 + *ncclGetErrorString(0); }
+        int jump(void) { return cudaFree(0); }"""
+    for version in (12, 13):
+        source = f"""
+            int cudaFree(void* at) {{ return {version}; }}
+            int ncclGetVersion(int* version) {{ return 0; }}
+            const char* ncclGetErrorString(int code) {{ return "\\{version:o}"; }}"""
+        name = f"libcudart.so.{version}"
+        library = compiled(tmp_path, name, source, "-shared", "-fPIC", f"-Wl,-soname,{name}")
+        compiled(tmp_path, f"{version}.so", module, "-O2", "-shared", "-fPIC", library, f"-Wl,-rpath,{tmp_path}")
+    script = """if True:
+        from ctypes import CDLL
+        print(CDLL("./12.so").jump(), CDLL("./12.so").ask(), CDLL("./13.so").ask())"""
+    options = {"cwd": tmp_path, "env": os.environ | {"LD_PRELOAD": "", "LD_LIBRARY_PATH": ""}}
+    assert output_of(*YALI, "run", sys.executable, "-c", script, **options) == "12 1212 1313\n"
 
 
 @pytest.mark.parametrize("has_nccl", [True, False])

@@ -53,7 +53,10 @@ inline const char* reason_to_pass_on(const Comm& comm, const Arguments& given) {
     return "a call had arguments that Yali does not know";
   if (given.config != nullptr && given.config->size >= sizeof(CallConfig) && given.config->launch_event != nullptr)
     return "a call asked for an event at its launch";
-  const bool has_symmetric_kernel = given.kind == Arguments::Kind::kCollective && !has_root(given.collective);
+  // Only for those does NCCL require all ranks' buffers to be in windows if one's are.
+  const bool is_float_sum = given.op == 0 && is_floating(kTypes[given.type]) && width_of(given.type) < 8;
+  const bool has_symmetric_kernel = given.collective == Collective::kAllgather ||
+                                    (reduces(given.collective) && !has_root(given.collective) && is_float_sum);
   if (has_symmetric_kernel && comm.is_in_window(given.input()) && comm.is_in_window(given.output()))
     return "a call's buffers were in symmetric windows";
   return nullptr;

@@ -15,8 +15,16 @@ namespace yali_nccl {
 /// Work that a non-blocking call has left to a thread. Aborting any of its communicators cancels all of it.
 struct Job {
   std::atomic<bool> is_cancelled = false;
+  std::vector<std::shared_ptr<Communicator>> callers;
   std::promise<void> end;
   std::shared_future<void> ended = end.get_future();
+
+  void cancel() {
+    is_cancelled = true;
+    for (const auto& caller : callers) caller->health().interrupt_waits(true);
+    ended.wait();
+    for (const auto& caller : callers) caller->health().interrupt_waits(false);
+  }
 };
 
 struct Factor {
@@ -72,8 +80,7 @@ class Comm {
     std::unique_lock lock(mutex_);
     const std::shared_ptr<Job> job = job_;
     lock.unlock();
-    if (job && cancels) job->is_cancelled = true;
-    if (job) job->ended.wait();
+    if (job) cancels ? job->cancel() : job->ended.wait();
   }
 
   /// Ends its waits on the host and the GPU, and lets a held stream go.
@@ -172,23 +179,43 @@ class Comms {
     std::erase_if(all().by_handle_, [&](const auto& entry) { return entry.second.get() == &comm; });
   }
 
-  /// For after CUDA's own handlers are in place, so that this runs before them.
-  static void close_at_exit() { [[maybe_unused]] static const int closes = on_exit(close_all, nullptr); }
+  /// Few programs destroy their communicators. For after a set-up, so that this runs before the handlers which that has
+  /// left, and CUDA's.
+  static void end_at_exit(const Comm& comm) {
+    [[maybe_unused]] static const int reports = on_exit(report_all, nullptr);
+    if (!comm.served) return;
+    [[maybe_unused]] static const int closes = on_exit(close_all, nullptr);
+  }
 
  private:
   static Comms& all() { return process_wide<Comms>(); }
 
-  /// Few programs destroy their communicators. One that has failed does not keep its launcher waiting.
+  static std::vector<CommPtr> list() {
+    std::vector<CommPtr> open;
+    if (all().fork_.is_copy()) return open;
+    const std::shared_lock lock(all().mutex_);
+    for (const auto& [handle, comm] : all().by_handle_) open.push_back(comm);
+    return open;
+  }
+
+  static void report_all(int /*status*/, void* /*argument*/) {
+    for (const CommPtr& comm : list()) comm->report();
+  }
+
+  /// An exit cuts NCCL's kernels short, so a program may leave one that can never end.
   static void close_all(int status, void* /*argument*/) {
-    if (all().fork_.is_copy()) return;
-    std::shared_lock lock(all().mutex_);
-    const auto open = all().by_handle_;
-    lock.unlock();
-    for (const auto& [handle, comm] : open) comm->report();
+    report_all(status, nullptr);
     if (status != 0 || HeldStreams::any()) return;
-    for (const auto& [handle, comm] : open) {
-      if (!comm->is_busy() && comm->served) guarded([&, &comm = comm] { Closing::close(comm->served); });
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
+    std::vector<std::pair<CommPtr, std::shared_future<void>>> closing;
+    for (const CommPtr& comm : list()) {
+      if (!comm->is_busy() && comm->served)
+        guarded([&] { closing.emplace_back(comm, run_detached([comm] { comm->served->close(); })); });
     }
+    for (const auto& [comm, closed] : closing) {
+      if (closed.wait_until(deadline) != std::future_status::ready) comm->stop();
+    }
+    for (const auto& [comm, closed] : closing) closed.wait_until(deadline + std::chrono::seconds(2));
   }
 
   std::shared_mutex mutex_;

@@ -145,6 +145,7 @@ void add_communicators(Library& own) {
   own.CommInitAll = [](auto... arguments) { return init_all(nccl(), arguments...); };
   own.CommSplit = [](auto... arguments) { return split(nccl(), arguments...); };
   own.CommShrink = [](auto... arguments) { return shrink(nccl(), arguments...); };
+  own.CommFinalize = [](Handle comm) { return finalize(nccl(), comm); };
   own.CommDestroy = [](Handle comm) { return destroy(nccl(), comm, /*aborts=*/false); };
   own.CommAbort = [](Handle comm) { return destroy(nccl(), comm, /*aborts=*/true); };
   own.CommRevoke = [](Handle handle, int flags) {

@@ -35,7 +35,7 @@ struct GroupWork {
       keep(batch.result);
     }
     if (from_nccl == kSuccess) {
-      for (const auto& step : once_nccl_is_done) step();
+      for (const auto& step : once_nccl_is_done) keep(guarded(step));
       side_by_side(new_comms, [&](NewComm& made) {
         if (made.comm->handle != nullptr) SetUp::run(*made.comm, is_cancelled);
       });
@@ -94,8 +94,12 @@ class Group {
     const bool can_last = pairs || is_mixed || !work->new_comms.empty();
     const bool goes_on = (can_last || !work->once_nccl_is_done.empty()) && work->has_non_blocking();
 
-    // Beside NCCL's calls Yali's run on streams of their own, so it cannot matter which a peer has made first.
-    for (Batch& batch : work->batches) batch.fork(/*aside=*/is_mixed);
+    // A GPU's communicators run side by side, and start in the same order everywhere. So it cannot matter in which
+    // order a peer has named them, or which of them NCCL has.
+    work->batches.sort([](const Batch& first, const Batch& second) { return first.comm->name < second.comm->name; });
+    const auto device_of = [](const Batch& batch) { return batch.comm->device; };
+    for (Batch& batch : work->batches)
+      batch.fork(/*aside=*/is_mixed || std::ranges::count(work->batches, device_of(batch), device_of) > 1);
     work->keep(guarded([&] {
       if (!pairs || !(is_mixed || goes_on)) return Batch::launch(work->batches);
       work->launched = std::async(std::launch::async, Batch::launch, std::ref(work->batches));
@@ -150,6 +154,7 @@ class Group {
  private:
   static void finish_in_background(const std::shared_ptr<GroupWork>& work) {
     const auto job = std::make_shared<Job>();
+    for (const Batch& batch : work->batches) job->callers.push_back(batch.comm->served);
     const auto finish = [=] {
       guarded([&] {
         work->finish(work->involves_nccl ? work->await_nccl(job->is_cancelled) : kSuccess, job->is_cancelled);

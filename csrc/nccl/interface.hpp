@@ -72,6 +72,7 @@ inline constexpr int kScalarOnDevice = 0;
     (comm, color, key, made, config))                                                                                 \
   X(Result, CommShrink, (Handle comm, int* excluded, int count, Handle* made, CommConfig* config, int flags),         \
     (comm, excluded, count, made, config, flags))                                                                     \
+  X(Result, CommFinalize, (Handle comm), (comm))                                                                      \
   X(Result, CommDestroy, (Handle comm), (comm))                                                                       \
   X(Result, CommAbort, (Handle comm), (comm))                                                                         \
   X(Result, CommRevoke, (Handle comm, int flags), (comm, flags))                                                      \

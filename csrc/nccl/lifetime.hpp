@@ -103,18 +103,40 @@ inline Result shrink(const Library& nccl, Handle handle, int* excluded, int coun
   return make_child(parent, kind, 0, made, config, make);
 }
 
+/// It ends when the calls have.
+inline Result finalize(const Library& nccl, Handle handle) {
+  const CommPtr comm = find_idle(handle);
+  Group& group = Group::of_this_thread();
+  return group.run([&] {
+    group.note_passed(comm);
+    if (comm && comm->served && !comm->is_revoked) {
+      group.once_nccl_is_done([comm] {
+        comm->served->close();
+        comm->check();
+      });
+    }
+    return LastError::note(nccl.CommFinalize(handle));
+  });
+}
+
+/// A failure that the program has not heard of is returned instead, and leaves the handle good for another try.
 inline Result destroy(const Library& nccl, Handle handle, bool aborts) {
   const CommPtr comm = aborts ? Comms::find(handle) : find_idle(handle);
   const Result own = !comm ? kSuccess : guarded([&] {
     if (aborts) comm->stop();
+    if (comm->served && comm->is_revoked) {
+      Closing::close(comm->served);
+    } else if (comm->served) {
+      if (!comm->served->is_in_doubt()) comm->served->close();
+      Closing::destroy(comm->served);
+    }
     Comms::remove(*comm);
     comm->report();
-    if (comm->served) comm->is_revoked ? Closing::close(comm->served) : Closing::destroy(comm->served);
   });
+  if (own != kSuccess) return own;
   // In a group, NCCL does its part at the end.
   if (Group& group = Group::of_this_thread(); group.is_open()) group.keep_alive(comm);
-  const Result theirs = aborts ? nccl.CommAbort(handle) : nccl.CommDestroy(handle);
-  return own != kSuccess ? own : LastError::note(theirs);
+  return LastError::note(aborts ? nccl.CommAbort(handle) : nccl.CommDestroy(handle));
 }
 
 }  // namespace yali_nccl

@@ -36,15 +36,18 @@ class Meeting {
       if (!listener_.emplace(SOCK_SEQPACKET).take_name(join(name_, seat)) ||
           listen(listener_->number(), SOMAXCONN) != 0)
         throw_system_error("cannot listen on a Unix socket");
-    } catch (const yali::Error&) {
+    } catch (const yali::Error& error) {
       listener_.reset();
-      obstacle_ = std::current_exception();
+      obstacle_ = reason(error);
     }
   }
 
+  /// Why it does not listen, or nothing.
+  [[nodiscard]] const std::string& obstacle() const { return obstacle_; }
+
   /// Once NCCL's set-up has ended. Returns whether all `size` ranks are here.
   bool open(int rank, int size, const std::atomic<bool>& is_cancelled) {
-    if (obstacle_) std::rethrow_exception(obstacle_);
+    opened_ = std::chrono::steady_clock::now();
     rank_ = rank;
     size_ = size;
     is_cancelled_ = &is_cancelled;
@@ -90,6 +93,11 @@ class Meeting {
                                    "aborted the communicator, during its set-up"));
       }
     }
+    // A rank that makes several communicators in one group comes only when NCCL has made all, which may need this one.
+    const bool is_silent = std::ranges::any_of(peers_, [](const auto& entry) { return entry.second.rank < 0; });
+    if (is_silent && std::chrono::steady_clock::now() > opened_ + kLongestSilence)
+      throw yali::SetupError(
+          join("a rank was still in NCCL's set-up ", kLongestSilence.count(), " s after rank ", rank_));
   }
 
   /// Returns the verdict that stands. It waits only if this rank has no objection.
@@ -114,6 +122,7 @@ class Meeting {
 
  private:
   static constexpr std::size_t kLongestPacket = 8192;
+  static constexpr std::chrono::seconds kLongestSilence{60};
   static constexpr const char* kVerdict = "verdict";
 
   struct Peer {
@@ -155,7 +164,8 @@ class Meeting {
   int size_ = 0;
   const std::atomic<bool>* is_cancelled_ = nullptr;
   std::optional<LocalSocket> listener_;
-  std::exception_ptr obstacle_;
+  std::string obstacle_;
+  std::chrono::steady_clock::time_point opened_;
   std::map<int, Peer> peers_;  // by seat
   std::vector<LocalSocket> callers_;
   std::optional<Verdict> objection_;

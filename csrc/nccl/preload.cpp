@@ -163,19 +163,44 @@ const Library& stand_ins(const Nccl& nccl) {
   return engine() != nullptr ? engine()->enter(nccl.functions) : nccl.functions;
 }
 
+/// What a thread has last looked up for the code of one library.
+template <class T>
+struct PerCaller {
+  std::uintptr_t begin;
+  std::uintptr_t end;
+  T found;
+
+  template <class Find>
+  T get(const void* caller, Find find) {
+    if (found != nullptr && reinterpret_cast<std::uintptr_t>(caller) - begin < end - begin) return found;
+    const Object object(caller);
+    *this = {object.begin, object.end, find()};
+    return found;
+  }
+};
+
+/// After a tail call, the caller is not the code that is linked to the library.
+void* loaded_library(std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    if (void* library = dlopen(name, Object::kIfLoaded)) return library;
+  }
+  return RTLD_NEXT;
+}
+
+const Nccl* nccl_linked_to(const void* caller) {
+  thread_local PerCaller<const Nccl*> latest;
+  return latest.get(caller, [&] {
+    const Nccl* nccl = nccl_in(scope_of(caller, "ncclGetVersion"));
+    return nccl != nullptr ? nccl : nccl_in(loaded_library({"libnccl.so.2"}));
+  });
+}
+
 /// For a call that the dynamic linker has bound to Yali. Null if the program has no NCCL with that function.
 template <class Function>
 Function* linked(Function* Library::*function, const char* name, const void* caller) {
-  static std::atomic<const Nccl*> bound;
-  if (bound == nullptr && nccl_at(caller) == nullptr) {
-    bound = nccl_in(scope_of(caller, "ncclGetVersion"));
-    // After a tail call, `caller` is not the code that is linked to NCCL.
-    if (void* by_name = bound == nullptr ? dlopen("libnccl.so.2", Object::kIfLoaded) : nullptr)
-      bound = nccl_in(by_name);
-  }
+  const Nccl* nccl = nccl_at(caller) == nullptr ? nccl_linked_to(caller) : nullptr;
   if (const Nccl* inner = nccl_at(caller)) return inner->functions.*function;  // NCCL calls its own interface too
-  if (const Nccl* nccl = bound; nccl != nullptr && nccl->functions.*function != nullptr)
-    return stand_ins(*nccl).*function;
+  if (nccl != nullptr && nccl->functions.*function != nullptr) return stand_ins(*nccl).*function;
   std::fprintf(stderr, "yali: the program has called %s, but has loaded no NCCL that has it\n", name);
   return nullptr;
 }
@@ -248,16 +273,18 @@ YALI_EXPORT void* dlsym(void* handle, const char* name) noexcept {
 
 /// An allocator that frees its cache needs the memory at once, and not when the peers have got round to unmapping it.
 YALI_EXPORT int cudaFree(void* allocation) {
-  using Free = int (*)(void*);
-  static std::atomic<Free> next;
-  if (next == nullptr) {
-    void* found = find_past_yali(scope_of(__builtin_return_address(0), "cudaFree"), "cudaFree");
+  thread_local PerCaller<void*> latest;
+  const void* caller = __builtin_return_address(0);
+  void* next = latest.get(caller, [&] {
+    void* found = find_past_yali(scope_of(caller, "cudaFree"), "cudaFree");
+    if (found == nullptr)
+      found = find_past_yali(loaded_library({"libcudart.so.13", "libcudart.so.12", "libcudart.so.11.0"}), "cudaFree");
     static_cast<void>(Object(found).pin());
-    next = reinterpret_cast<Free>(found);
-  }
+    return found;
+  });
   if (const Engine* loaded = loaded_engine) loaded->before_free(allocation);
   constexpr int kInitializationError = 3;
-  return next != nullptr ? next.load()(allocation) : kInitializationError;
+  return next != nullptr ? reinterpret_cast<int (*)(void*)>(next)(allocation) : kInitializationError;
 }
 
 }  // namespace yali_nccl

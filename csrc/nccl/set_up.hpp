@@ -26,14 +26,18 @@ class SetUp {
       comm.nccl.CommCount(comm.handle, &comm.size);
       comm.nccl.CommUserRank(comm.handle, &comm.rank);
       comm.nccl.CommCuDevice(comm.handle, &comm.device);
-      Comms::close_at_exit();
-      if (comm.size > 1 && comm.size <= kMaxDeviceRanks) return SetUp(comm).meet(is_cancelled);
-      comm.report_at_end(read_config().logs_info);
-      comm.note_reason(comm.size == 1 ? "it has one rank" : join("it has more than ", kMaxDeviceRanks, " ranks"));
+      comm.report_at_end(wants_report());
+      if (comm.size > 1 && comm.size <= kMaxDeviceRanks) {
+        SetUp(comm).meet(is_cancelled);
+      } else {
+        comm.note_reason(comm.size == 1 ? "it has one rank" : join("it has more than ", kMaxDeviceRanks, " ranks"));
+        comm.meeting.reset();
+      }
     } catch (const std::exception&) {
       comm.set_up_error = std::current_exception();
+      if (comm.meeting) comm.meeting->leave(/*stays_findable=*/false);
     }
-    if (comm.meeting) comm.meeting->leave(/*stays_findable=*/false);
+    Comms::end_at_exit(comm);
   }
 
  private:
@@ -51,24 +55,28 @@ class SetUp {
     warn_once(join("a communicator of ", comm_.size, " ranks runs on NCCL, because ", verdict.why));
   }
 
+  /// A malformed variable is an error only where all ranks can be told.
+  static bool wants_report() {
+    try {
+      return read_config().logs_info;
+    } catch (const yali::Error& error) {
+      warn_once(reason(error));
+      return false;
+    }
+  }
+
   Verdict attempt(const std::atomic<bool>& is_cancelled) {
-    bool are_all_here = false;
+    if (!meeting_.obstacle().empty()) return {Verdict::kPassOn, join("rank ", comm_.rank, " ", meeting_.obstacle())};
+    if (!meeting_.open(comm_.rank, comm_.size, is_cancelled)) {
+      return {Verdict::kPassOn, join("this machine has only ", meeting_.count_present(), " of its ", comm_.size,
+                                     " ranks under Yali. The rest are elsewhere, or were started without `yali run`")};
+    }
     yali::CommOptions options;
     try {
-      are_all_here = meeting_.open(comm_.rank, comm_.size, is_cancelled);
-    } catch (const yali::Error& error) {
-      meeting_.leave(/*stays_findable=*/false);
-      throw yali::SetupError(join("rank ", comm_.rank, " ", reason(error)));
-    }
-    try {
-      comm_.report_at_end(read_config().logs_info);
+      read_config();
       options.timeout = read_timeout();
     } catch (const yali::Error& error) {
       return {Verdict::kFail, join("on rank ", comm_.rank, ", ", reason(error))};
-    }
-    if (!are_all_here) {
-      return {Verdict::kPassOn, join("this machine has only ", meeting_.count_present(), " of its ", comm_.size,
-                                     " ranks under Yali. The rest are elsewhere, or were started without `yali run`")};
     }
     try {
       made_ =

@@ -188,6 +188,18 @@ TEST(Nccl, NestedGroupsSpanCommunicatorsAndStreams) {
   }));
 }
 
+TEST(Nccl, AGroupMayNameItsCommunicatorsInAnyOrder) {
+  expect_served(run_ranks(2, [](Rank& me) {
+    const ncclComm_t comms[] = {me.connect(), me.connect()};
+    float* values = filled(2, 1);
+    EXPECT_OK(ncclGroupStart());
+    for (const int index : {me.rank, 1 - me.rank})
+      EXPECT_OK(ncclAllReduce(values + index, values + index, 1, ncclFloat, ncclSum, comms[index], nullptr));
+    EXPECT_OK(ncclGroupEnd());
+    EXPECT_EQ(download(values, 2), std::vector(2, 2.0F));
+  }));
+}
+
 TEST(Nccl, CapturesItsFirstCalls) {
   expect_served(run_ranks(2, [](Rank& me) {
     ncclComm_t comm = me.connect();

@@ -242,6 +242,41 @@ TEST(Nccl, AbortFreesAStuckKernelOrSetUp) {
   expect_all(outcomes, "");
 }
 
+TEST(Nccl, AbortingOneFreesANonBlockingGroup) {
+  const auto outcomes = run_ranks(2, [](Rank& me) {
+    const ncclComm_t comms[] = {start_connecting(me, me.new_id()), start_connecting(me, me.new_id())};
+    float* value = filled(1, 1);
+    for (ncclComm_t comm : comms) EXPECT_OK(settled(comm));
+    if (me.rank == 1) return me.barrier();
+    EXPECT_OK(ncclGroupStart());
+    for (ncclComm_t comm : comms) EXPECT_OK(ncclSend(value, 1, ncclFloat, 1, comm, nullptr));
+    EXPECT_EQ(ncclGroupEnd(), ncclInProgress);
+    for (ncclComm_t comm : comms) ncclCommAbort(comm);
+    me.barrier();
+  });
+  expect_all(outcomes, "");
+}
+
+TEST(Nccl, FinalizeAndDestroyWaitForTheCallsButAnExitDoesNot) {
+  expect_served(run_ranks(2, [](Rank& me) {
+    const ncclComm_t comms[] = {me.connect(), me.connect(), me.connect()};
+    const cudaStream_t streams[] = {new_stream(), new_stream()};
+    float* value = filled(1, 1);
+    for (const int index : {0, 1}) {
+      if (me.rank == 1) std::this_thread::sleep_for(std::chrono::milliseconds(1200));
+      EXPECT_OK(ncclAllReduce(value, value, 1, ncclFloat, ncclSum, comms[index], streams[0]));
+      EXPECT_OK((index == 0 ? ncclCommFinalize : ncclCommDestroy)(comms[index]));
+      EXPECT_EQ(download(value, 1, streams[1])[0], 2 << index);
+    }
+    // Rank 1 outlasts a call that it never makes.
+    if (me.rank == 0) {
+      EXPECT_OK(ncclAllReduce(value, value, 1, ncclFloat, ncclSum, comms[2], streams[0]));
+    } else {
+      std::this_thread::sleep_for(std::chrono::seconds(4));
+    }
+  }));
+}
+
 #ifdef YALI_FAKE_CUDA
 TEST(Nccl, CudaFreeTakesALentBufferBack) {
   expect_served(run_ranks(2, [](Rank& me) {

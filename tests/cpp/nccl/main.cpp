@@ -3,7 +3,6 @@
 int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
   setenv("NCCL_SOCKET_IFNAME", "lo", 0);
-  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);  // for two ranks of one process on one GPU
   // In a child, because CUDA does not survive a fork.
   if (fork() == 0) {
     int gpus = 0;
