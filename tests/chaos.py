@@ -160,10 +160,12 @@ def _interrupted(trial, rank, device):
     if rank != trial.victim:
         store().wait(["interrupted"])
         return
+    tensor = torch.ones(77, device=device)
+    tensor.tolist()  # on a crowded GPU this can outlast the timer, which must strike in the wait
     store().set("struck", str(time.monotonic() + 0.1))
     threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:
-        dist.all_reduce(tensor := torch.ones(77, device=device))
+        dist.all_reduce(tensor)
         tensor.tolist()
         time.sleep(mortals.SECONDS)
     except KeyboardInterrupt:

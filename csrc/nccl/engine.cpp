@@ -1,4 +1,5 @@
 // The stand-ins for NCCL's functions, as the table that the preloaded library asks for.
+#include <yali/cuda/memory/announced_segments.hpp>
 #include <yali/cuda/memory/handle_cache.hpp>
 
 #include "lifetime.hpp"
@@ -160,11 +161,28 @@ void add_communicators(Library& own) {
   };
 }
 
+void add_memory(Library& own) {
+  own.MemAlloc = [](void** made, std::size_t bytes) {
+    const Result result = LastError::note(nccl().MemAlloc(made, bytes));
+    try {
+      if (result == kSuccess && bytes != 0) cuda::AnnouncedSegments::all().add(*made);
+    } catch (const std::exception&) {  // it is then copied through the workspace
+    }
+    return result;
+  };
+  own.MemFree = [](void* memory) {
+    HandleCache::release_before_free(memory);
+    cuda::AnnouncedSegments::all().remove(memory);
+    return LastError::note(nccl().MemFree(memory));
+  };
+}
+
 const Library& enter(const Library& addressed) {
   static const Library stand_ins = [] {
     Library own{};
     add_calls(own);
     add_communicators(own);
+    add_memory(own);
     return own;
   }();
   current = &addressed;

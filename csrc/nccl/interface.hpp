@@ -85,6 +85,8 @@ inline constexpr int kScalarOnDevice = 0;
   X(Result, RedOpCreatePreMulSum, (int* op, void* scalar, int type, int residence, Handle comm),                      \
     (op, scalar, type, residence, comm))                                                                              \
   X(Result, RedOpDestroy, (int op, Handle comm), (op, comm))                                                          \
+  X(Result, MemAlloc, (void** made, std::size_t bytes), (made, bytes))                                                \
+  X(Result, MemFree, (void* memory), (memory))                                                                        \
   X(Result, GroupStart, (), ())                                                                                       \
   X(Result, GroupEnd, (), ())                                                                                         \
   X(Result, GroupSimulateEnd, (void* estimate), (estimate))                                                           \

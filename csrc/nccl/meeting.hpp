@@ -33,9 +33,7 @@ class Meeting {
   /// `seat` is one of `seats`, and no other rank's. A rank that cannot listen is one that the others do not find.
   Meeting(const std::string& name, int seat, int seats) : name_("nccl-" + name + "-"), seat_(seat), seats_(seats) {
     try {
-      if (!listener_.emplace(SOCK_SEQPACKET).take_name(join(name_, seat)) ||
-          listen(listener_->number(), SOMAXCONN) != 0)
-        throw_system_error("cannot listen on a Unix socket");
+      listener_.emplace(SOCK_SEQPACKET).listen_as(join(name_, seat));
     } catch (const yali::Error& error) {
       listener_.reset();
       obstacle_ = reason(error);
@@ -102,6 +100,7 @@ class Meeting {
 
   /// Returns the verdict that stands. It waits only if this rank has no objection.
   Verdict conclude(const Verdict& own) {
+    if (listener_) receive();            // a rank that is missing may have failed and gone
     if (objection_) return *objection_;  // every rank has been sent it
     publish(kVerdict, static_cast<char>(own.kind) + own.why);
     if (own.kind != Verdict::kServe) return own;
@@ -150,11 +149,13 @@ class Meeting {
     int seat = 0;
     int rank = 0;
     std::string topic;
-    if (!std::getline(text >> seat >> rank >> std::ws, topic) || !peers_.contains(seat)) return;
-    peers_.at(seat).rank = rank;
-    const std::string& message = peers_.at(seat).messages[topic] = packet.substr(packet.find('\n') + 1);
+    if (!std::getline(text >> seat >> rank >> std::ws, topic)) return;
+    const std::string message = packet.substr(packet.find('\n') + 1);
     if (topic == kVerdict && message.at(0) != Verdict::kServe && !objection_)
       objection_ = {static_cast<Verdict::Kind>(message[0]), message.substr(1)};
+    if (!peers_.contains(seat)) return;
+    peers_.at(seat).rank = rank;
+    peers_.at(seat).messages[topic] = message;
   }
 
   std::string name_;

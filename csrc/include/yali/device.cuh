@@ -39,7 +39,9 @@ class Lane {
   /// How many elements buffer() holds.
   static constexpr std::size_t kCapacity = detail::kShortestStreamBox / sizeof(T);
 
-  __device__ __forceinline__ explicit Lane(detail::cuda::Block& block) : block_(block) {
+  // These two are the library's own.
+  __device__ __forceinline__ explicit Lane(detail::cuda::Block& block) : block_(block) {}
+  __device__ __forceinline__ void clear_signals() {
     block_.once([] { counts() = {}; });
   }
 
@@ -49,11 +51,13 @@ class Lane {
   [[nodiscard]] __device__ __forceinline__ int ranks() const { return block_.link.ranks(); }
 
   /// The lane's share of the call's elements, which is the same on every rank.
-  [[nodiscard]] __device__ __forceinline__ std::size_t first() const { return block_.link.share().offset / sizeof(T); }
+  [[nodiscard]] __device__ __forceinline__ std::size_t first() const { return share().offset / sizeof(T); }
   [[nodiscard]] __device__ __forceinline__ std::size_t count() const {
-    const detail::Range share = block_.link.share();  // which may cut through an element of an odd size
-    return (share.offset + share.bytes) / sizeof(T) - share.offset / sizeof(T);
+    return (share().offset + share().bytes) / sizeof(T) - first();
   }
+
+  /// The same in bytes. It may cut through an element whose size does not divide 16.
+  [[nodiscard]] __device__ __forceinline__ detail::Range share() const { return block_.link.share(); }
 
   /// In the peer's memory, and written by this lane alone.
   [[nodiscard]] __device__ __forceinline__ T* buffer(int peer) const { return box(rank(), peer); }
@@ -155,15 +159,18 @@ class Lane {
 
 namespace yali::detail::cuda {
 
+/// Out of line, so that it takes no registers from the healthy path.
 template <class Operation>
-__device__ __forceinline__ void invalidate_outputs(const Operation& operation, Block& block) {
+__device__ __noinline__ void invalidate_outputs(const Operation& operation, const Launch& launch) {
+  Block block(link_of(launch), 0);
   device::Lane<typename Operation::Element> lane(block);
   if constexpr (requires { operation.invalidate(lane); }) operation.invalidate(lane);
 }
 
+/// The operation comes first, beside the parameters that every lane reads at once.
 template <class Operation, class Inner, Serves kServes>
 __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
-    epilogue_kernel(const __grid_constant__ Launch launch, const __grid_constant__ Operation operation) {
+    epilogue_kernel(const __grid_constant__ Operation operation, const __grid_constant__ Launch launch) {
   using T = typename Operation::Element;
   const auto run = [&](Inner& inner) {
     device::Lane<T> lane(inner);
@@ -177,22 +184,24 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
     if constexpr (!RunsDirect<Inner>) inner.link.local = &detour;
     reduce_either_way<kServes>(inner, launch);
     inner.link.local = local;
+    lane.clear_signals();
     if (inner.sync())
       operation(lane, reinterpret_cast<const T*>(detour.buffers.recv + offset),
                 reinterpret_cast<T*>(local->buffers.recv + offset));
   };
-  run_lane<Inner>(launch, run, [&](Block& block) { invalidate_outputs(operation, block); });
+  run_lane<Inner>(launch, run, [&] { invalidate_outputs(operation, launch); });
 }
 
 template <class Operation>
 __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
-    custom_kernel(const __grid_constant__ Launch launch, const __grid_constant__ Operation operation) {
+    custom_kernel(const __grid_constant__ Operation operation, const __grid_constant__ Launch launch) {
   const auto run = [&](Block& block) {
     device::Lane<typename Operation::Element> lane(block);
+    lane.clear_signals();
     await_headers(block);  // after which the peers are done with the buffers
     if (block.sync()) operation(lane);
   };
-  run_lane<Block>(launch, run, [&](Block& block) { invalidate_outputs(operation, block); });
+  run_lane<Block>(launch, run, [&] { invalidate_outputs(operation, launch); });
 }
 
 template <class Operation>

@@ -108,6 +108,20 @@ CUresult close_segment(CUdeviceptr at) {
 
 using Handle = CUmemGenericAllocationHandle;
 
+auto& mapped = *new std::map<CUdeviceptr, std::pair<int, std::size_t>>;  // each one's descriptor and size
+
+CUresult retain(Handle* handle, void* at) {
+  const std::lock_guard lock(heap_mutex);
+  *handle = dup(mapped.at(std::bit_cast<CUdeviceptr>(at)).first);
+  return CUDA_SUCCESS;
+}
+
+CUresult get_range(CUdeviceptr* /*base*/, std::size_t* bytes, CUdeviceptr at) {
+  const std::lock_guard lock(heap_mutex);
+  *bytes = mapped.at(at).second;
+  return CUDA_SUCCESS;
+}
+
 CUresult create(Handle* handle, std::size_t bytes, const CUmemAllocationProp* /*properties*/,
                 unsigned long long /*flags*/) {
   *handle = make_file(bytes);
@@ -136,6 +150,8 @@ CUresult reserve(CUdeviceptr* at, std::size_t bytes, std::size_t /*alignment*/, 
 
 CUresult map(CUdeviceptr at, std::size_t bytes, std::size_t /*offset*/, Handle handle, unsigned long long /*flags*/) {
   ++workspace_mappings;
+  const std::lock_guard lock(heap_mutex);
+  mapped[at] = {dup(static_cast<int>(handle)), bytes};
   return mmap(address(at), bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, static_cast<int>(handle), 0) != MAP_FAILED
              ? CUDA_SUCCESS
              : CUDA_ERROR_INVALID_HANDLE;
@@ -148,6 +164,8 @@ CUresult set_access(CUdeviceptr at, std::size_t bytes, const CUmemAccessDesc* /*
 
 CUresult unmap(CUdeviceptr at, std::size_t bytes) {
   --workspace_mappings;
+  const std::lock_guard lock(heap_mutex);
+  close(mapped.extract(at).mapped().first);
   mprotect(address(at), bytes, PROT_NONE);
   return CUDA_SUCCESS;
 }
@@ -166,6 +184,8 @@ void* memory_function(const std::string& name) {
       {"cuIpcOpenMemHandle", reinterpret_cast<void*>(open_segment)},
       {"cuIpcCloseMemHandle", reinterpret_cast<void*>(close_segment)},
       {"cuMemCreate", reinterpret_cast<void*>(create)},
+      {"cuMemRetainAllocationHandle", reinterpret_cast<void*>(retain)},
+      {"cuMemGetAddressRange", reinterpret_cast<void*>(get_range)},
       {"cuMemRelease", reinterpret_cast<void*>(release)},
       {"cuMemExportToShareableHandle", reinterpret_cast<void*>(export_handle)},
       {"cuMemImportFromShareableHandle", reinterpret_cast<void*>(import_handle)},

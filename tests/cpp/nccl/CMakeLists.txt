@@ -18,7 +18,7 @@ add_library(fake_engine SHARED ${PROJECT_SOURCE_DIR}/csrc/nccl/engine.cpp ../fak
 target_link_libraries(fake_engine PRIVATE yali::yali ${CMAKE_DL_LIBS})
 set_target_properties(fake_engine PROPERTIES OUTPUT_NAME yali_engine UNITY_BUILD ON)
 add_library(fake_nccl SHARED fake_nccl.cpp)
-target_compile_features(fake_nccl PRIVATE cxx_std_20)
+target_link_libraries(fake_nccl PRIVATE yali::yali)
 set_target_properties(fake_nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2)
 
 nccl_suite(fake_nccl_test fake_nccl fake_engine)

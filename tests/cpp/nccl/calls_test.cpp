@@ -240,6 +240,24 @@ TEST(Nccl, ARefusedCallLeavesTheCommunicatorUsable) {
   expect_all(outcomes, "because a call had arguments that Yali does not know");
 }
 
+TEST(Nccl, NcclsMemoryMayComeBackAtTheSameAddress) {
+  expect_served(run_ranks(2, [](Rank& me) {
+    constexpr std::size_t kCount = (1 << 20) + 4;
+    ncclComm_t comm = me.connect();
+    for (int round = 1; round <= 3; ++round) {
+      void* memory = nullptr;
+      EXPECT_OK(ncclMemAlloc(&memory, (kCount + 64) * sizeof(int)));
+      int* values = upload(std::vector(kCount, round), static_cast<int*>(memory) + 64);
+      for (int call = 0; call < 4; ++call) {
+        EXPECT_OK(ncclAllReduce(values, values, kCount, ncclInt, ncclSum, comm, nullptr));
+        std::this_thread::sleep_for(std::chrono::milliseconds(50));  // for the peer to map it
+      }
+      EXPECT_TRUE(download(values, kCount) == std::vector(kCount, round << 4));
+      EXPECT_OK(ncclMemFree(memory));
+    }
+  }));
+}
+
 TEST(Nccl, LeavesCallsInSymmetricWindowsToNccl) {
   const auto outcomes = run_ranks(2, [](Rank& me) {
     constexpr std::size_t kBytes = 2 << 20;

@@ -290,6 +290,21 @@ TEST(Nccl, CudaFreeTakesALentBufferBack) {
     EXPECT_EQ(yali::fake::segment_mappings, 0);
   }));
 }
+
+TEST(Nccl, PeersMapNcclsMemoryUntilItIsFreed) {
+  expect_served(run_ranks(2, [](Rank& me) {
+    constexpr std::size_t kCount = 3 << 20;
+    ncclComm_t comm = me.connect();
+    const int before = yali::fake::workspace_mappings;
+    void* values = nullptr;
+    EXPECT_OK(ncclMemAlloc(&values, kCount * sizeof(float)));
+    while (summed(comm, yali::fake::workspace_mappings == before + 2 ? 0 : 1) != 0)
+      EXPECT_OK(ncclAllReduce(values, values, kCount, ncclFloat, ncclSum, comm, nullptr));
+    EXPECT_OK(ncclMemFree(values));
+    me.barrier();
+    EXPECT_EQ(yali::fake::workspace_mappings, before);
+  }));
+}
 #endif
 
 }  // namespace

@@ -8,10 +8,12 @@
 #include <filesystem>
 #include <fstream>
 #include <functional>
+#include <map>
 #include <sstream>
 #include <thread>
 #include <utility>
 #include <vector>
+#include <yali/cuda/memory/device_memory.hpp>
 
 struct ncclComm {
   std::string folder;
@@ -41,6 +43,7 @@ struct ncclComm {
 
 namespace {
 
+auto& allocations = *new std::map<void*, yali::detail::cuda::DeviceMemory>;
 thread_local int depth = 0;
 thread_local ncclResult_t refusal = ncclSuccess;
 thread_local std::vector<std::pair<ncclComm*, std::function<void()>>> jobs;
@@ -107,7 +110,17 @@ ncclResult_t ncclGroupStart() { return ++depth, ncclSuccess; }
 ncclResult_t ncclGroupEnd() { return end_group(); }
 ncclResult_t ncclRedOpDestroy(ncclRedOp_t, ncclComm_t) { return ncclSuccess; }
 ncclResult_t ncclCommWindowDeregister(ncclComm_t, ncclWindow_t) { return ncclSuccess; }
-ncclResult_t ncclMemAlloc(void** at, size_t bytes) { return cudaMalloc(at, bytes), ncclSuccess; }
+
+/// CUDA IPC cannot share it.
+ncclResult_t ncclMemAlloc(void** at, size_t bytes) {
+  using yali::detail::cuda::Allocation;
+  yali::detail::cuda::DeviceMemory memory = Allocation(bytes, Allocation::Place::kGpu, /*is_shared=*/true).map();
+  *at = memory.get();
+  allocations[*at] = std::move(memory);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclMemFree(void* at) { return allocations.erase(at) == 1 ? ncclSuccess : ncclInvalidArgument; }
 
 /// In the folder that the test's ranks run in.
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {

@@ -103,7 +103,7 @@ struct Plan;
 /// A kernel written on device.cuh, which runs in place of the collective's own.
 struct Fusion {
   const void* (*kernel_for)(const Plan&) = nullptr;
-  const void* operation = nullptr;  // the kernel's second argument, which is read before the call returns
+  const void* operation = nullptr;  // the kernel's first argument, which is read before the call returns
   std::uint32_t row_bytes = 0;      // if not zero, a lane gets whole rows...
   bool splits_rows = false;         // ...or with this, perhaps an even piece of one
 };

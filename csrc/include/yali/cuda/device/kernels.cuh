@@ -46,7 +46,7 @@ __device__ __forceinline__ void run_lane(const Launch& launch, Body collective, 
   }
   await_previous_kernel();
   if (!run_in_sequence(lane, [&] { collective(lane); })) {
-    on_failure(lane);
+    on_failure();
     end_in_failure(launch);
   }
   if constexpr (RunsDirect<Lane>) {
@@ -56,7 +56,7 @@ __device__ __forceinline__ void run_lane(const Launch& launch, Body collective, 
 
 template <class Lane, class Body>
 __device__ __forceinline__ void run_lane(const Launch& launch, Body collective) {
-  run_lane<Lane>(launch, collective, [](Lane& /*lane*/) {});
+  run_lane<Lane>(launch, collective, [] {});
 }
 
 template <class Lane>

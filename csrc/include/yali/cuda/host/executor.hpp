@@ -120,7 +120,7 @@ class Executor final : public GpuExecutor {
     const Task& task = launch_.task;
     const LaunchShape lanes = shape({task.plan.lanes, ranks}, stream);
     if (fusion.kernel_for == nullptr) return launch(kernels.collective(task.fingerprint, task.plan), lanes, launch_);
-    const void* arguments[] = {&launch_, fusion.operation};
+    const void* arguments[] = {fusion.operation, &launch_};
     launch_untyped(fusion.kernel_for(task.plan), lanes, arguments);
   }
 

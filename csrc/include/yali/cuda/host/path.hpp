@@ -7,7 +7,7 @@
 #include "yali/cuda/gpu_runtime.hpp"
 #include "yali/cuda/host/gpu_info.hpp"
 #include "yali/cuda/memory/workspace.hpp"
-#include "yali/os/local_socket.hpp"
+#include "yali/os/descriptors.hpp"
 
 namespace yali::detail::cuda {
 

@@ -62,6 +62,11 @@ class Allocation : NonCopyable {
           join("open the memory of rank ", peer));
   }
 
+  /// The one that is mapped there, only to be shared.
+  explicit Allocation(std::byte* mapped) : bytes_(0) {
+    check(YALI_DRIVER(cuMemRetainAllocationHandle)(&handle_, mapped), "find an allocation");
+  }
+
   ~Allocation() { release_(handle_); }
 
   [[nodiscard]] Descriptor share() const {

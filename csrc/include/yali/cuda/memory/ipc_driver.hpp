@@ -1,11 +1,11 @@
-// SegmentDriver with CUDA IPC, which serves memory from cudaMalloc.
+// SegmentDriver with CUDA IPC for memory from cudaMalloc, and with descriptors for announced segments.
 #pragma once
 
 #include <cuda.h>
 
 #include <bit>
 
-#include "yali/cuda/memory/device_memory.hpp"
+#include "yali/cuda/memory/announced_segments.hpp"
 #include "yali/cuda/memory/mapping_context.hpp"
 #include "yali/cuda/memory/segment_driver.hpp"
 
@@ -19,7 +19,7 @@ inline Segment describe_segment(const void* address) {
   void* values[] = {&segment.id, static_cast<void*>(&segment.base), &segment.bytes, &can_be_exported};
   const CUresult result =
       YALI_DRIVER(cuPointerGetAttributes)(std::size(names), names, values, reinterpret_cast<CUdeviceptr>(address));
-  return result == CUDA_SUCCESS && can_be_exported != 0 ? segment : Segment{};
+  return result == CUDA_SUCCESS && can_be_exported != 0 ? segment : AnnouncedSegments::all().find(address);
 }
 
 /// Make it with its GPU current.
@@ -52,6 +52,7 @@ class IpcDriver final : public SegmentDriver {
   }
 
   std::optional<SegmentHandle> export_segment(const Segment& segment) override {
+    if (AnnouncedSegments::is_one(segment)) return AnnouncedSegments::all().export_segment(segment);
     cudaIpcMemHandle_t handle{};
     if (cudaIpcGetMemHandle(&handle, segment.base) != cudaSuccess) return std::nullopt;
     return std::bit_cast<SegmentHandle>(handle);
@@ -65,10 +66,16 @@ class IpcDriver final : public SegmentDriver {
 
   std::uint64_t read_pins(std::uint32_t slot) override { return read(&table()->entries[slot].pins); }
 
-  std::byte* open(const SegmentHandle& handle) override { return mappings_.open(handle); }
+  std::byte* open(const SegmentHandle& handle) override {
+    if (!AnnouncedSegments::is_one(handle)) return mappings_.open(handle);
+    DeviceMemory memory = AnnouncedSegments::open(handle);
+    std::byte* at = memory.get();
+    if (at != nullptr) announced_.emplace(at, std::move(memory));
+    return at;
+  }
 
   void close(std::byte* mapping) override {
-    release_on(device_, [&] { mappings_.close(mapping); });
+    if (announced_.erase(mapping) == 0) release_on(device_, [&] { mappings_.close(mapping); });
   }
 
  private:
@@ -80,6 +87,7 @@ class IpcDriver final : public SegmentDriver {
   int device_;
   std::uint32_t tenants_;
   MappingContext& mappings_ = MappingContext::of(device_);
+  std::map<std::byte*, DeviceMemory> announced_;  // the peers'
   std::mutex mutex_;
   PrivateStream stream_ = make_stream();
   MappedHost<Shifts> staging_ = allocate_mapped<Shifts>();

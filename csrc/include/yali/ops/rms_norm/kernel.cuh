@@ -20,7 +20,7 @@ class RowNorm {
 
   /// While the allreduce is under way.
   __device__ __forceinline__ void prefetch() const {
-    const Range share = own_bytes();
+    const Range share = lane_.share();
     prefetch_nearby(norm_.residual + share.offset, share.bytes);
     prefetch_nearby(norm_.weight + first_unit() * kRowUnit, units() * kRowUnit);
   }
@@ -37,9 +37,6 @@ class RowNorm {
   static constexpr std::uint64_t kPosted = std::uint64_t{1} << 32;
   using Floats = Values<float, kPerWord>;
 
-  [[nodiscard]] __device__ __forceinline__ Range own_bytes() const {
-    return {lane_.first() * sizeof(T), lane_.count() * sizeof(T)};
-  }
   [[nodiscard]] __device__ __forceinline__ std::uint32_t pieces() const { return lane_.pieces(); }
 
   /// Of a row, in this lane.
@@ -58,7 +55,7 @@ class RowNorm {
   __device__ __forceinline__ void serve_movers() {
     if (pieces() > 1) collect(unit_sums(0));
     __syncwarp();
-    const std::size_t bytes = own_bytes().bytes;
+    const std::size_t bytes = lane_.share().bytes;
 #pragma unroll 1
     for (std::size_t done = 0; done < bytes && lane_.sync(); done += units() * kRowUnit) {
     }
@@ -66,9 +63,9 @@ class RowNorm {
 
   /// A warp takes kBatch units at a time, and keeps the last batch in registers.
   template <int kBatch>
-  __device__ __forceinline__ void run_rows(const std::byte* summed, std::byte* output) {
+  __device__ __forceinline__ void run_rows(const std::byte* summed, std::byte* own_output) {
     constexpr std::uint32_t kStep = device::kWorkers * sizeof(Vector);
-    const Range share = own_bytes();
+    const Range share = lane_.share();
     const std::uint32_t length = units() * kRowUnit;
     const std::uint32_t first = threadIdx.x * sizeof(Vector);
     const std::byte* weights = norm_.weight + first_unit() * kRowUnit;
@@ -83,7 +80,8 @@ class RowNorm {
     std::uint32_t parity = 0;
 #pragma unroll 1
     for (std::size_t row = share.offset; row < share.offset + share.bytes;
-         row += length, summed += length, output += length, parity ^= 1) {
+         row += length, summed += length, parity ^= 1) {
+      std::byte* output = own_output - share.offset + row;
       std::byte* new_residual = norm_.new_residual + row;
       float* sums = unit_sums(parity);
       Vector added[kBatch];
