@@ -101,7 +101,7 @@ class DescriptorServer {
   static Descriptor fetch(std::uint64_t address, std::uint64_t key) {
     const LocalSocket socket = connect_to_peer(address);
     Datagram datagram(0, -1);
-    if (send(socket.number(), &key, sizeof(key), MSG_NOSIGNAL) < 0 || !has_input(socket) || !datagram.receive(socket))
+    if (::send(socket.number(), &key, sizeof(key), MSG_NOSIGNAL) < 0 || !has_input(socket) || !datagram.receive(socket))
       throw SetupError("a peer has not sent its descriptor");
     return Descriptor(datagram.descriptor());
   }
@@ -118,7 +118,7 @@ class DescriptorServer {
     const LocalSocket caller(Descriptor(accept4(listener.number(), nullptr, nullptr, SOCK_CLOEXEC)));
     if (caller.number() < 0) return std::this_thread::sleep_for(std::chrono::milliseconds(100));  // at the file limit
     std::uint64_t key = 0;
-    if (caller.leads_to_own_user() && has_input(caller) && recv(caller.number(), &key, sizeof(key), 0) == sizeof(key))
+    if (caller.leads_to_own_user() && has_input(caller) && ::recv(caller.number(), &key, sizeof(key), 0) == sizeof(key))
       Datagram(0, open(key).number()).send(caller);
   } catch (const Error&) {  // the caller sees its connection close
   }
