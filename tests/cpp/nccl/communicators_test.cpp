@@ -291,6 +291,30 @@ TEST(Nccl, CudaFreeTakesALentBufferBack) {
   }));
 }
 
+TEST(Nccl, ARankIsKnownToHaveLeftThoughAPeerIsSlowToUnmapItsBuffer) {
+  const auto outcomes = run_ranks(2, [](Rank& me) {
+    constexpr std::size_t kCount = 3 << 20;
+    ncclComm_t comm = me.connect();
+    float* values = filled(kCount, 0);
+    if (me.rank == 0) me.shared->first_rank = getpid();
+    while (summed(comm, static_cast<float>(yali::fake::segment_mappings)) == 0) {
+      EXPECT_OK(me.rank == 0 ? ncclSend(values, kCount, ncclFloat, 1, comm, nullptr)
+                             : ncclRecv(values, kCount, ncclFloat, 0, comm, nullptr));
+    }
+    me.barrier();
+    if (me.rank == 1) {
+      kill(me.shared->first_rank, SIGSTOP);
+      EXPECT_OK(ncclCommAbort(comm));
+      kill(me.shared->first_rank, SIGCONT);
+      _exit(0);
+    }
+    EXPECT_OK(ncclAllReduce(values, values, 1, ncclFloat, ncclSum, comm, nullptr));
+    std::fputs(await_failure(comm, nullptr, ncclRemoteError).c_str(), stderr);
+    EXPECT_OK(ncclCommAbort(comm));
+  });
+  expect_all({outcomes[0]}, "rank 1 has destroyed the group");
+}
+
 TEST(Nccl, PeersMapNcclsMemoryUntilItIsFreed) {
   expect_served(run_ranks(2, [](Rank& me) {
     constexpr std::size_t kCount = 3 << 20;

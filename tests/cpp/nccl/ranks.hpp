@@ -22,6 +22,7 @@ inline constexpr unsigned kLongestTest = 60;  // seconds
 struct Shared {
   std::atomic<int> arrivals;
   ncclUniqueId id;
+  std::atomic<pid_t> first_rank;
 };
 
 template <class Condition>

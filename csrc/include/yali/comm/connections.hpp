@@ -97,10 +97,10 @@ class Connections {
     } catch (const Error&) {  // the context is gone, and its kernels with it
     }
     health.forget_parts();
-    gpu_messenger_.reset();
     messenger.flush();
     messenger.close();
-    health.watchdog().leave();
+    health.watchdog().leave();  // before what waits for the peers to unmap, since the process may not stay that long
+    gpu_messenger_.reset();
     gpu_.executor.reset();
     if (network) network->close();
     const std::lock_guard lock(cpu_pointer_);
