@@ -1,6 +1,8 @@
 // The stand-ins that make and end communicators. NCCL does its part of each, and Yali's goes before or after it.
 #pragma once
 
+#include <yali/comm/closing.hpp>
+
 #include "group.hpp"
 
 namespace yali_nccl {

@@ -45,7 +45,6 @@ class Meeting {
 
   /// Once NCCL's set-up has ended. Returns whether all `size` ranks are here.
   bool open(int rank, int size, const std::atomic<bool>& is_cancelled) {
-    opened_ = std::chrono::steady_clock::now();
     rank_ = rank;
     size_ = size;
     is_cancelled_ = &is_cancelled;
@@ -56,6 +55,10 @@ class Meeting {
     }
     return count_present() == size;
   }
+
+  /// A rank that makes several communicators in one group comes only when NCCL has made all, which may need this one.
+  /// So after that long, all stay on NCCL.
+  void limit_silence(std::chrono::milliseconds longest) { silence_ends_ = std::chrono::steady_clock::now() + longest; }
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
@@ -91,11 +94,9 @@ class Meeting {
                                    "aborted the communicator, during its set-up"));
       }
     }
-    // A rank that makes several communicators in one group comes only when NCCL has made all, which may need this one.
     const bool is_silent = std::ranges::any_of(peers_, [](const auto& entry) { return entry.second.rank < 0; });
-    if (is_silent && std::chrono::steady_clock::now() > opened_ + kLongestSilence)
-      throw yali::SetupError(
-          join("a rank was still in NCCL's set-up ", kLongestSilence.count(), " s after rank ", rank_));
+    if (is_silent && std::chrono::steady_clock::now() > silence_ends_)
+      throw yali::SetupError(join("another rank stayed in NCCL's set-up long after rank ", rank_));
   }
 
   /// Returns the verdict that stands. It waits only if this rank has no objection.
@@ -121,7 +122,6 @@ class Meeting {
 
  private:
   static constexpr std::size_t kLongestPacket = 8192;
-  static constexpr std::chrono::seconds kLongestSilence{60};
   static constexpr const char* kVerdict = "verdict";
 
   struct Peer {
@@ -166,7 +166,7 @@ class Meeting {
   const std::atomic<bool>* is_cancelled_ = nullptr;
   std::optional<LocalSocket> listener_;
   std::string obstacle_;
-  std::chrono::steady_clock::time_point opened_;
+  std::chrono::steady_clock::time_point silence_ends_ = std::chrono::steady_clock::time_point::max();
   std::map<int, Peer> peers_;  // by seat
   std::vector<LocalSocket> callers_;
   std::optional<Verdict> objection_;

@@ -1,7 +1,7 @@
 // Decides whether Yali serves a communicator that NCCL has just made, alike on all its ranks, and sets that up.
 #pragma once
 
-#include "comm.hpp"
+#include "comms.hpp"
 
 namespace yali_nccl {
 
@@ -78,6 +78,7 @@ class SetUp {
     } catch (const yali::Error& error) {
       return {Verdict::kFail, join("on rank ", comm_.rank, ", ", reason(error))};
     }
+    meeting_.limit_silence(std::min<std::chrono::milliseconds>(options.timeout / 2, std::chrono::minutes(1)));
     try {
       made_ =
           Communicator::create({.bootstrap = std::make_unique<MeetingBootstrap>(comm_.meeting), .options = options});

@@ -136,6 +136,20 @@ TEST(Nccl, AllStayOnNcclIfOneRankLacksYali) {
   EXPECT_NE(has(outcomes[0].log, warning), has(outcomes[1].log, warning));
 }
 
+TEST(Nccl, RanksMayGroupTheirSetUpsDifferently) {
+  const auto outcomes = run_ranks(2, [](Rank& me) {
+    setenv("YALI_TIMEOUT", "6", 1);
+    const ncclUniqueId ids[] = {me.new_id(), me.new_id()};
+    ncclComm_t comms[2] = {};
+    EXPECT_OK(me.rank == 0 ? ncclGroupStart() : ncclSuccess);
+    for (const int index : {0, 1}) EXPECT_OK(ncclCommInitRank(&comms[index], me.size, ids[index], me.rank));
+    EXPECT_OK(me.rank == 0 ? ncclGroupEnd() : ncclSuccess);
+    for (ncclComm_t comm : comms) EXPECT_EQ(summed(comm, 1), 2);
+  });
+  expect_all(outcomes, "passed on 1 calls (16 bytes), because another rank stayed in NCCL's set-up long after rank 1");
+  expect_all(outcomes, "served 1 calls (16 bytes), passed on 0");
+}
+
 TEST(Nccl, LeavesSeveralIslandsToNccl) {
   const auto outcomes = run_ranks(2, [](Rank& me) {
     setenv("YALI_ISLAND", me.rank == 0 ? "a" : "b", 1);
