@@ -64,12 +64,12 @@ inline const char* reason_to_pass_on(const Comm& comm, const Arguments& given) {
 
 inline Transfer make_transfer(const Arguments& given) {
   const bool sends = given.kind == Arguments::Kind::kSend;
-  const Transfer transfer{.sends = sends,
-                          .peer = given.root,
-                          .envelope = {},
-                          .data = sends ? const_cast<std::byte*>(given.input()) : given.output(),
-                          .bytes = checked_bytes(given.count, width_of(given.type), "count"),
-                          .is_floating = is_floating(kTypes[given.type])};
+  Transfer transfer{.sends = sends,
+                    .peer = given.root,
+                    .envelope = {},
+                    .data = sends ? const_cast<std::byte*>(given.input()) : given.output(),
+                    .bytes = checked_bytes(given.count, width_of(given.type), "count"),
+                    .is_floating = is_floating(kTypes[given.type])};
   if (transfer.data == nullptr) throw yali::InvalidArgument("a message's buffer is null");
   return transfer;
 }

@@ -16,7 +16,7 @@ inline bool blocks(const CommConfig* config, bool by_default) {
 
 /// NCCL_COMM_ID gives every communicator the same id, so its uses are counted.
 inline std::string name_for(const UniqueId& id, int size, int rank) {
-  const std::string name = make_name(std::string_view(id.bytes, sizeof(id.bytes)), size);
+  std::string name = make_name(std::string_view(id.bytes, sizeof(id.bytes)), size);
   if (read_variable("NCCL_COMM_ID").empty()) return name;
   static std::mutex mutex;
   static auto& uses = *new std::map<std::pair<std::string, int>, int>;

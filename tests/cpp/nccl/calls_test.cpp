@@ -12,7 +12,7 @@ namespace {
 template <class T>
 void check_operators(const Rank& me, ncclComm_t comm, ncclDataType_t type) {
   constexpr int kCount = 37;
-  const auto make = [](auto value_at) {
+  const auto make = [&](auto value_at) {
     std::vector<T> values(kCount);
     for (int i = 0; i < kCount; ++i) values[i] = T(static_cast<float>(value_at(i)));
     return values;
