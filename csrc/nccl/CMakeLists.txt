@@ -29,7 +29,8 @@ add_library(yali_engine MODULE engine.cpp ${kernels})
 target_compile_options(yali_engine PRIVATE -O2 $<$<COMPILE_LANGUAGE:CUDA>:--threads=0>)
 set_target_properties(yali_engine PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
 target_link_libraries(yali_engine PRIVATE yali::yali CUDA::cudart_static)
+# Unused parts of the C++ library would ask for a newer glibc than the rest.
 target_link_options(yali_engine PRIVATE -static-libstdc++
-                    LINKER:--no-undefined,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/engine.map)
+                    LINKER:--gc-sections,--no-undefined,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/engine.map)
 
 install(TARGETS yali_preload yali_engine LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT nccl)
