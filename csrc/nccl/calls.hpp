@@ -1,7 +1,6 @@
 // NCCL's arguments as Yali's calls and transfers.
 #pragma once
 
-#include <variant>
 #include <yali/core/make_call.hpp>
 
 #include "comm.hpp"
@@ -26,7 +25,7 @@ struct Arguments {
 
   Collective collective = Collective::kBarrier;
   const void* send = nullptr;
-  void* recv = nullptr;
+  void* recv = nullptr;  // or a message's buffer
   std::size_t count = 0;
   int type = 0;
   int op = 0;
@@ -63,11 +62,10 @@ inline const char* reason_to_pass_on(const Comm& comm, const Arguments& given) {
 }
 
 inline Transfer make_transfer(const Arguments& given) {
-  const bool sends = given.kind == Arguments::Kind::kSend;
-  Transfer transfer{.sends = sends,
+  Transfer transfer{.sends = given.kind == Arguments::Kind::kSend,
                     .peer = given.root,
                     .envelope = {},
-                    .data = sends ? const_cast<std::byte*>(given.input()) : given.output(),
+                    .data = given.output(),
                     .bytes = checked_bytes(given.count, width_of(given.type), "count"),
                     .is_floating = is_floating(kTypes[given.type])};
   if (transfer.data == nullptr) throw yali::InvalidArgument("a message's buffer is null");

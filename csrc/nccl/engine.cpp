@@ -69,8 +69,7 @@ Result create_operator(int* op, void* scalar, int type, int residence, Handle ha
 Result message(Arguments::Kind kind, const void* buffer, std::size_t count, int type, int peer, Handle comm,
                Stream stream) {
   void* data = const_cast<void*>(buffer);
-  const Arguments given{
-      .send = data, .recv = data, .count = count, .type = type, .root = peer, .stream = stream, .kind = kind};
+  const Arguments given{.recv = data, .count = count, .type = type, .root = peer, .stream = stream, .kind = kind};
   return route(comm, given, [&] {
     return kind == Arguments::Kind::kSend ? nccl().Send(data, count, type, peer, comm, stream)
                                           : nccl().Recv(data, count, type, peer, comm, stream);

@@ -132,7 +132,7 @@ class Meeting {
 
   void receive() {
     while (true) {
-      LocalSocket caller(Descriptor(accept4(listener_.value().number(), nullptr, nullptr, SOCK_CLOEXEC)));
+      LocalSocket caller = listener_.value().take_caller();
       if (caller.number() < 0 && errno != EAGAIN) throw_system_error("cannot take a peer's connection");
       if (caller.number() < 0) break;
       if (caller.leads_to_own_user()) callers_.push_back(std::move(caller));

@@ -37,14 +37,19 @@ Dlsym next_dlsym() {
   return found;
 }
 
+struct Addresses {
+  std::uintptr_t begin = 0;
+  std::uintptr_t end = 0;
+
+  [[nodiscard]] bool hold(const void* address) const {
+    return reinterpret_cast<std::uintptr_t>(address) - begin < end - begin;
+  }
+};
+
 /// The executable or library that holds an address.
 struct Object {
-  explicit Object(const void* address = nullptr) : inside(reinterpret_cast<std::uintptr_t>(address)) {
+  explicit Object(const void* address) : inside(address) {
     if (address != nullptr) dl_iterate_phdr(visit, this);
-  }
-
-  [[nodiscard]] bool holds(const void* address) const {
-    return reinterpret_cast<std::uintptr_t>(address) - begin < end - begin;
   }
 
   /// For dlsym, which then searches it and what it is linked to. It can no longer be unloaded.
@@ -71,18 +76,16 @@ struct Object {
       high = candidate->dlpi_addr + segment.p_vaddr + segment.p_memsz;
     }
     auto& object = *static_cast<Object*>(self);
-    if (object.inside < low || object.inside >= high) return 0;
+    if (low >= high || !Addresses{low, high}.hold(object.inside)) return 0;
     object.info = *candidate;
-    object.begin = low;
-    object.end = high;
+    object.addresses = {low, high};
     return 1;
   }
 
   static constexpr int kIfLoaded = RTLD_LAZY | RTLD_NOLOAD;
 
-  std::uintptr_t inside;
-  std::uintptr_t begin = 0;
-  std::uintptr_t end = 0;
+  const void* inside;
+  Addresses addresses;
   dl_phdr_info info{};
 };
 
@@ -91,7 +94,7 @@ Object own_object() { return Object(reinterpret_cast<const void*>(&own_object));
 /// What dlsym would find if Yali were not there.
 void* find_past_yali(void* scope, const char* name) {
   void* found = system_dlsym()(scope, name);
-  return own_object().holds(found) ? system_dlsym()(RTLD_NEXT, name) : found;
+  return own_object().addresses.hold(found) ? system_dlsym()(RTLD_NEXT, name) : found;
 }
 
 /// Where the dynamic linker would find the name for code at `caller`.
@@ -116,20 +119,18 @@ const Engine* engine() {
 
 /// A process can hold several, such as PyTorch's and one that a server names by its path.
 struct Nccl {
-  Library functions;
-  std::uintptr_t begin;
-  std::uintptr_t end;
+  Library functions{};
+  Addresses addresses;
 };
 
 constexpr int kMostNccls = 4;
-Nccl nccls[kMostNccls];
+constinit Nccl nccls[kMostNccls];  // another library's constructor may call dlsym before this one's would run
 std::atomic<int> nccl_count;
 std::atomic<bool> was_called[kMostNccls];  // by the program, through Yali
 
 const Nccl* nccl_at(const void* address) {
   for (int slot = 0; slot < nccl_count; ++slot) {
-    if (reinterpret_cast<std::uintptr_t>(address) - nccls[slot].begin < nccls[slot].end - nccls[slot].begin)
-      return &nccls[slot];
+    if (nccls[slot].addresses.hold(address)) return &nccls[slot];
   }
   return nullptr;
 }
@@ -141,7 +142,7 @@ const Nccl* nccl_in(void* scope) {
   if (const Nccl* known = nccl_at(landmark)) return known;
   const Object object(landmark);
   static_cast<void>(object.pin());
-  Nccl found{{}, object.begin, object.end};
+  Nccl found{{}, object.addresses};
 #define YALI_NCCL_FIND(result, name, parameters, arguments) \
   found.functions.name = reinterpret_cast<decltype(Library::name)>(find_past_yali(scope, "nccl" #name));
   YALI_NCCL_FUNCTIONS(YALI_NCCL_FIND)
@@ -160,21 +161,19 @@ const Nccl* nccl_in(void* scope) {
 
 const Library& stand_ins(const Nccl& nccl) {
   if (!was_called[&nccl - nccls]) was_called[&nccl - nccls] = true;
-  return engine() != nullptr ? engine()->enter(nccl.functions) : nccl.functions;
+  const Engine* loaded = engine();
+  return loaded != nullptr ? loaded->enter(nccl.functions) : nccl.functions;
 }
 
 /// What a thread has last looked up for the code of one library.
 template <class T>
 struct PerCaller {
-  std::uintptr_t begin;
-  std::uintptr_t end;
-  T found;
+  Addresses callers;
+  T found = nullptr;
 
   template <class Find>
   T get(const void* caller, Find find) {
-    if (found != nullptr && reinterpret_cast<std::uintptr_t>(caller) - begin < end - begin) return found;
-    const Object object(caller);
-    *this = {object.begin, object.end, find()};
+    if (found == nullptr || !callers.hold(caller)) *this = {Object(caller).addresses, find()};
     return found;
   }
 };

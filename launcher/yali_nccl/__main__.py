@@ -26,8 +26,9 @@ def _run(command: list[str]) -> int:
 
 
 def _print_environment(as_json: bool) -> int:
-    lines = [f"export {name}={shlex.quote(value)}" for name, value in environment().items()]
-    print(json.dumps(environment()) if as_json else "\n".join(lines))
+    variables = environment()
+    lines = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+    print(json.dumps(variables) if as_json else "\n".join(lines))
     return 0
 
 

@@ -70,7 +70,7 @@ class DescriptorInbox {
   std::map<int, Descriptor> take() {
     std::map<int, Descriptor> arrived;
     while (true) {
-      const LocalSocket caller(Descriptor(accept4(socket_.number(), nullptr, nullptr, SOCK_CLOEXEC)));
+      const LocalSocket caller = socket_.take_caller();
       if (caller.number() < 0 && errno == EAGAIN) return arrived;
       if (caller.number() < 0) throw_system_error("cannot take a descriptor");
       Datagram datagram(0, -1);
@@ -115,7 +115,7 @@ class DescriptorServer {
 
   static void serve_one(const LocalSocket& listener, const std::function<Descriptor(std::uint64_t)>& open) try {
     if (!has_input(listener, -1)) return;
-    const LocalSocket caller(Descriptor(accept4(listener.number(), nullptr, nullptr, SOCK_CLOEXEC)));
+    const LocalSocket caller = listener.take_caller();
     if (caller.number() < 0) return std::this_thread::sleep_for(std::chrono::milliseconds(100));  // at the file limit
     std::uint64_t key = 0;
     if (caller.leads_to_own_user() && has_input(caller) && ::recv(caller.number(), &key, sizeof(key), 0) == sizeof(key))

@@ -26,6 +26,11 @@ class LocalSocket {
     if (!take_name(name) || listen(number(), SOMAXCONN) != 0) throw_system_error("cannot listen on a Unix socket");
   }
 
+  /// A connection that is waiting. Without one, its number is negative and errno says why.
+  [[nodiscard]] LocalSocket take_caller() const {
+    return LocalSocket(Descriptor(accept4(number(), nullptr, nullptr, SOCK_CLOEXEC)));
+  }
+
   /// Anyone can use an abstract name.
   [[nodiscard]] bool leads_to_own_user() const {
     ucred peer{};
