@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from datetime import timedelta
 
 import checkpoints
@@ -112,6 +113,25 @@ def _never_told(rank, size, device):
 
 def test_destroying_a_group_raises_a_failure_that_nothing_else_has():
     mortals.run(2, _never_told, "cuda")
+
+
+def _broadcast_to_nobody(rank, size, device, is_last):
+    dist.all_reduce(tensor := torch.ones(2, device=device))
+    torch.cuda.synchronize()
+    if rank == 0:
+        dist.broadcast(tensor, 0)
+    if rank == 0 and not is_last:
+        dist.all_reduce(tensor)
+    meet("queued")
+    with pytest.raises(dist.DistBackendError, match="rank 1 has") if rank == 0 and not is_last else nullcontext():
+        time.sleep(1 - rank)
+        dist.destroy_process_group()
+    return tensor.tolist()
+
+
+def test_a_roots_broadcast_that_a_peer_has_left_holds_nothing_but_a_call_behind_it_does():
+    assert mortals.run(2, _broadcast_to_nobody, "cuda", True) == [[2, 2]] * 2
+    mortals.run(2, _broadcast_to_nobody, "cuda", False)
 
 
 def _told_long_ago(rank, size, device):

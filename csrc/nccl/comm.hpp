@@ -59,7 +59,7 @@ class Comm {
   /// Throws the failure that its calls have ended in, if any.
   void check() const {
     if (set_up_error) std::rethrow_exception(set_up_error);
-    if (served && !is_revoked) served->health().check();
+    if (served && !is_revoked && !served->health().has_failed_harmlessly()) served->health().check();
   }
 
   // Its background job.

@@ -41,7 +41,7 @@ void run_rank(const Task& task, const RankArguments& local, const Workspaces& wo
     const Link link{{}, &task, &local, workspaces.at, lane};
     ok &= task.plan.may_run_direct ? test::DirectLane<Traits>(link).run(parts) : cpu::run_lane<Traits>(link, parts);
   }
-  if (!ok) hold_stream(local.mailbox->flags);
+  if (!ok && !fails_harmlessly<Memory>({{}, &task, &local, workspaces.at, 0})) hold_stream(local.mailbox->flags);
 }
 
 // NOLINTBEGIN(performance-unnecessary-value-param): kernels take their arguments by value

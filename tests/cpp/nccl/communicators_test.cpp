@@ -291,6 +291,25 @@ TEST(Nccl, FinalizeAndDestroyWaitForTheCallsButAnExitDoesNot) {
   }));
 }
 
+TEST(Nccl, ARootsLastBroadcastEndsThoughAPeerLeavesWithoutIt) {
+  expect_served(run_ranks(2, [](Rank& me) {
+    const ncclComm_t comms[] = {me.connect(), me.connect()};
+    cudaStream_t stream = new_stream();
+    float* value = filled(1, 3);
+    for (ncclComm_t comm : comms) {
+      if (me.rank == 0) {
+        EXPECT_OK(ncclBroadcast(value, value, 1, ncclFloat, 0, comm, stream));
+        EXPECT_EQ(download(value, 1, stream)[0], 3);
+        EXPECT_OK(comm == comms[0] ? ncclCommFinalize(comm) : ncclSuccess);
+      }
+      if (me.rank == 0 && comm == comms[1]) {
+        EXPECT_EQ(ncclAllReduce(value, value, 1, ncclFloat, ncclSum, comm, stream), ncclRemoteError);
+      }
+      EXPECT_OK(ncclCommDestroy(comm));
+    }
+  }));
+}
+
 #ifdef YALI_FAKE_CUDA
 TEST(Nccl, CudaFreeTakesALentBufferBack) {
   expect_served(run_ranks(2, [](Rank& me) {

@@ -19,6 +19,8 @@ class Monitored {
 
   /// The failure of a GPU call that has been queued, if there is one.
   virtual std::optional<Failure> poll() { return std::nullopt; }
+  /// Whether that call, or a later one, has left an output undefined.
+  virtual bool has_lost_result() { return true; }
   /// A word that is zero for as long as poll() has nothing, and that stays readable after this object has gone.
   [[nodiscard]] virtual const std::uint64_t* failure_flag() const { return nullptr; }
   /// Passes on to its lanes what the watchdog has just seen.
@@ -172,6 +174,14 @@ class Health {
 
   [[nodiscard]] bool has_failed_on_gpu() { return failure() && failed_on_gpu_; }
 
+  /// Whether all that went wrong so far is that a peer left, in good order, without taking what this rank sent.
+  [[nodiscard]] bool has_failed_harmlessly() {
+    const std::optional<Failure> known = failure();
+    if (!known || known->kind != Failure::Kind::kGone || known->departure != Failure::Departure::kLeft) return false;
+    const std::lock_guard lock(mutex_);
+    return !state_.has_lost_result();
+  }
+
   /// While it is set, a wait of the host's that lasts gives up, as after Ctrl-C.
   void interrupt_waits(bool interrupts) { interrupts_waits_ = interrupts; }
   [[nodiscard]] bool is_interrupted() const { return interrupts_waits_ || watchdog_.is_interrupted(); }
@@ -203,7 +213,8 @@ class Health {
   void poll_locked() {
     for (Monitored* part : parts_) {
       if (state_.has_lost_result()) return;
-      if (const std::optional<Failure> found = part->poll()) fail_locked(*found, Loss::kGpuResult);
+      if (const std::optional<Failure> found = part->poll())
+        fail_locked(*found, part->has_lost_result() ? Loss::kGpuResult : Loss::kNothing);
     }
   }
 

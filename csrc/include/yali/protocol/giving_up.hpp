@@ -47,6 +47,19 @@ YALI_SHARED void announce(const Link& link, Notice notice, std::uint64_t missing
   for (int rank = 0; rank < link.ranks(); ++rank) Memory::release(link.header(rank).notice, notice.word());
 }
 
+/// Whether a failed call lets its stream go on. One that only sends, when a peer has gone, leaves nothing wrong behind,
+/// and would have ended in NCCL.
+template <class Memory>
+YALI_SHARED bool fails_harmlessly(const Link& link) {
+  const Fingerprint& call = link.task->fingerprint;
+  const bool is_root = link.rank() == call.root;
+  const bool only_sends =
+      call.collective == Collective::kBroadcast
+          ? is_root
+          : !is_root && (call.collective == Collective::kReduce || call.collective == Collective::kGather);
+  return only_sends && Memory::load(link.local->mailbox->flags.gone) != 0;
+}
+
 template <class Memory>
 YALI_SHARED bool is_aborted(const HostFlags& flags, std::uint64_t waited_ns) {
   return Memory::load(flags.abort) != 0 || (waited_ns >= kInterruptAfterNs && Memory::load(flags.interrupted) != 0);

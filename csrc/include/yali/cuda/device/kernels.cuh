@@ -34,7 +34,7 @@ inline __device__ __noinline__ void end_in_failure(const Launch& launch) {
       fill_with_nans(link.local->buffers.recv + range.offset, range.bytes, threadIdx.x, kBlockThreads);
     });
   }
-  if (threadIdx.x == kMovers) hold_stream(link.local->mailbox->flags);
+  if (threadIdx.x == kMovers && !fails_harmlessly<Memory>(link)) hold_stream(link.local->mailbox->flags);
 }
 
 /// on_failure() runs before the stream is held.
