@@ -284,3 +284,19 @@ def _reused_at_once(rank, size, device):
 @pytest.mark.gpu
 def test_after_a_wait_the_same_stream_can_reuse_the_memory_at_once(ranks):
     ranks.run(2, _reused_at_once, "cuda")
+
+
+def _late_future(rank, size, device):
+    first, second = torch.ones(2, 5, device=device)
+    dist.all_reduce(first.clone())
+    works = [dist.all_reduce(first, async_op=True)]
+    with before_rank_0("the first has ended"):
+        works.append(dist.all_reduce(second, async_op=True))
+        assert works[0].get_future().wait()[0].tolist() == [size] * 5
+    works[1].wait()
+    assert second.tolist() == [size] * 5
+
+
+@pytest.mark.gpu
+def test_a_future_that_is_asked_for_late_waits_for_no_later_call(ranks):
+    ranks.run(2, _late_future, "cuda")

@@ -43,6 +43,57 @@ def test_the_coalescing_manager(ranks, device, names_device, async_ops):
     ranks.run(3, _managed, device, names_device, async_ops)
 
 
+def _many(rank, size, device):
+    """More than one launch holds, at every alignment, and of sizes for every algorithm."""
+    counts = [index**3 % 5003 for index in range(150)] + [300_001, 1_000_003]
+    for dtype, name in [(torch.bfloat16, "SUM"), (torch.int16, "MAX")]:
+        inputs = [random_values(sum(counts), dtype, seed) for seed in range(size)]
+        whole, expected = torch.empty_like(inputs[rank], device=device), reduce(inputs, name)
+
+        def call(whole=whole, name=name):
+            dist.all_reduce_coalesced(list(whole.split(counts)), operator(name, rank))
+
+        ways = [call] * 3
+        if device == "cuda":
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                call()
+            ways += [graph.replay] * 2
+        for way in ways:
+            whole.copy_(inputs[rank])
+            way()
+            assert_same_result(whole, expected)
+
+
+@pytest.mark.parametrize("size", [2, 5])
+def test_many_tensors_are_reduced_together(ranks, device, size):
+    ranks.run(size, _many, device)
+
+
+def _twice(rank, size, device):
+    tensor = torch.ones(100_000, device=device)
+    dist.all_reduce_coalesced([tensor, tensor[50_000:], tensor])
+    assert tensor.unique().tolist() == [size**2, size**3]
+
+
+def test_coalesced_calls_on_the_same_memory_keep_their_order(ranks, device):
+    ranks.run(3, _twice, device)
+
+
+def _launches(rank, size, device):
+    tensors = [torch.ones(4096, device=device) for _ in range(100)]
+    dist.all_reduce_coalesced(tensors)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        dist.all_reduce_coalesced(tensors)
+        torch.cuda.synchronize()
+    names = [event.name for event in profile.events() if "yali::" in event.name and "gate_kernel" not in event.name]
+    assert len(names) == 1 and all(tensor.eq(size**2).all() for tensor in tensors), names
+
+
+@pytest.mark.gpu
+def test_a_coalesced_call_is_one_launch(ranks):
+    ranks.run(2, _launches, "cuda")
+
+
 def _mixed(rank, size, device):
     shared, theirs = (torch.full((100_000,), float(rank), device=device) for _ in range(2))
     with _coalescing_manager(device=shared.device, async_ops=True) as manager:

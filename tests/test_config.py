@@ -77,7 +77,11 @@ def test_info_tells_the_path_and_counts_the_calls(ranks, device):
 
 @pytest.mark.parametrize(
     ("name", "choices"),
-    [("YALI_TRANSPORT", "auto, ipc, host, nccl"), ("YALI_LOG", "warn, info"), ("YALI_ON_FAILURE", "hold, release")],
+    [
+        ("YALI_TRANSPORT", "auto, ipc, pcie, host, nccl"),
+        ("YALI_LOG", "warn, info"),
+        ("YALI_ON_FAILURE", "hold, release"),
+    ],
 )
 def test_an_unknown_choice_is_refused_with_the_list(ranks, name, choices):
     with pytest.raises(AssertionError, match=f'{name} must be one of {choices}, not "fast"'):

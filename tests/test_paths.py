@@ -26,7 +26,14 @@ FAKE_NVML = """
 #include <string.h>
 int nvmlInit_v2(void) { return 0; }
 int nvmlDeviceGetHandleByUUID(const char* uuid, void** gpu) { return !strstr(getenv("BROKEN_GPU"), "linked"); }
-int nvmlDeviceGetP2PStatus(void* from, void* to, int capability, int* status) { return *status = 0; }
+int nvmlDeviceGetP2PStatus(void* from, void* to, int capability, int* status) {
+  *status = capability == 3 && strstr(getenv("BROKEN_GPU"), "pcie");
+  return 0;
+}
+int nvmlDeviceGetTopologyCommonAncestor(void* from, void* to, int* level) {
+  *level = strstr(getenv("BROKEN_GPU"), "far") ? 30 : 20;
+  return 0;
+}
 """
 
 
@@ -100,6 +107,13 @@ def test_ranks_that_see_only_their_own_gpu_use_ipc_where_it_works(broken):
     assert (path, warnings) == ("ipc", [])
 
 
+def test_pcie_peers_write_to_each_other_unless_a_host_bridge_lies_between(broken):
+    path, why, warnings = agreed(broken("hidden linked pcie"))
+    assert (path, warnings) == ("pcie", []) and "no native atomics" in why
+    path, why, _ = agreed(broken("hidden linked pcie far"))
+    assert path == "host" and "host bridge" in why
+
+
 def test_writes_that_vanish_are_detected(broken):
     path, why, _ = agreed(broken("lost_writes"))
     assert path == "host" and "never arrived" in why and "IOMMU" in why
@@ -121,7 +135,7 @@ def test_without_any_path_the_calls_go_through_nccl(broken):
     assert sum("no path" in line for line in warnings) == 1
 
 
-@pytest.mark.parametrize("transport", ["ipc", "host", "nccl"])
+@pytest.mark.parametrize("transport", ["ipc", "pcie", "host", "nccl"])
 def test_a_path_can_be_forced(broken, transport):
     path, why, _ = agreed(broken("", transport=transport))
     assert path == (transport if transport != "nccl" or has_bridge(4) else "shared_memory")

@@ -2,7 +2,9 @@
 
 import functools
 import json
+import os
 import random
+import resource
 import tempfile
 import time
 from pathlib import Path
@@ -169,16 +171,65 @@ def test_a_large_message_is_written_straight_to_its_receiver(ranks, size):
     ranks.run(size, _ring, "cuda")
 
 
-def _misaligned(rank, size, device):
-    frame = torch.empty(MIB + 4, device=device)
+def _shifted(rank, size, device, shift):
+    """Each rank's buffers start `shift` elements further than the one before's, and the parts are of odd length."""
+    for dtype, name in [(torch.bfloat16, "SUM"), (torch.float32, "AVG"), (torch.uint8, "SUM"), (torch.float64, "MIN")]:
+        part = 800_000 // dtype.itemsize + 1
+        inputs = [reference.random_values(part * size, dtype, seed) for seed in range(size)]
+        mine, expected, op = inputs[rank].cuda(), reference.reduce(inputs, name), reference.operator(name, rank)
+        whole, one = Framed(part * size, dtype, 1 + shift * rank), Framed(part, dtype, 3 * shift * rank)
+        gathered = torch.cat([tensor[:part] for tensor in inputs])
+
+        def calls(whole=whole, one=one, mine=mine, op=op, expected=expected, gathered=gathered, first=inputs[0]):
+            before, part = usage("direct_calls"), len(one.tensor)
+            dist.all_reduce(whole.tensor.copy_(mine), op)
+            whole.check(expected, "all_reduce")
+            dist.reduce_scatter_tensor(one.tensor.zero_(), whole.tensor.copy_(mine), op)
+            one.check(expected[rank * part :][:part], "reduce_scatter")
+            dist.broadcast(whole.tensor, 0)
+            whole.check(first, "broadcast")
+            dist.all_gather_into_tensor(whole.tensor.zero_(), one.tensor.copy_(mine[:part]))
+            whole.check(gathered, "all_gather")
+            return usage("direct_calls") - before
+
+        until_direct(calls)
+        assert calls() == 4 or yali_torch.info()["cuda"]["path"] != "ipc" or torch.cuda.device_count() > 1
+
+
+@pytest.mark.parametrize(("size", "shift"), [(2, 0), (2, 1), (3, 5), (8, 3)])
+def test_buffers_of_any_alignment_run_direct(ranks, size, shift):
+    ranks.run(size, _shifted, "cuda", shift)
+
+
+def _every_reduction(rank, size, device):
+    frame = torch.empty(MIB, device=device)
     until_direct(lambda: summed(frame))
-    before = usage("direct_calls")
-    summed(frame[rank == 1 :][:MIB])
-    assert usage("direct_calls") == before
+    for dtype, names in reference.OPERATORS.items():
+        inputs = [reference.random_values(600_000 // dtype.itemsize + 1, dtype, seed) for seed in range(size)]
+        tensor = frame.view(dtype)[: len(inputs[0])]
+        for name in names:
+            dist.all_reduce(tensor.copy_(inputs[rank]), reference.operator(name, rank))
+            assert_same_result(tensor, reference.reduce(inputs, name), f"{dtype} {name}")
 
 
-def test_one_misaligned_rank_sends_all_back_to_stream(ranks):
-    ranks.run(3, _misaligned, "cuda")
+@pytest.mark.parametrize("size", [3, 4, 5])
+def test_every_type_and_operator_on_a_mapped_buffer(ranks, size):
+    ranks.run(size, _every_reduction, "cuda")
+
+
+def _scattered_list(rank, size, device, count):
+    *outputs, mine = reversed([torch.empty(count, device=device) for _ in range(size + 1)])
+
+    def call():
+        dist.all_gather(outputs, mine.fill_(rank))
+        assert all(output.eq(peer).all() for peer, output in enumerate(outputs))
+
+    until_direct(call)
+
+
+@pytest.mark.parametrize("count", [MIB // 2, 3 * MIB], ids=["one segment", "one each"])
+def test_a_list_of_separate_tensors_runs_direct(ranks, count):
+    ranks.run(3, _scattered_list, "cuda", count)
 
 
 def _replayed(rank, size, device):
@@ -234,8 +285,8 @@ def test_buffers_are_freed_and_made_anew_between_checked_calls(ranks, ipc):
     assert all(rounds / 20 < direct < rounds for direct in ranks.run(4, _churn, "cuda", rounds))
 
 
-def _other_allocator(rank, size, device):
-    _churn(rank, size, device, 200)
+def _from_a_pool(rank, size, device):
+    assert _churn(rank, size, device, 200) == 0
     tensor = torch.empty(MIB, device=device)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         dist.all_reduce(tensor.fill_(1))
@@ -244,11 +295,52 @@ def _other_allocator(rank, size, device):
         assert tensor.eq(size).all()
 
 
-@pytest.mark.parametrize("setting", ["expandable_segments:True", "backend:cudaMallocAsync"])
-def test_memory_of_other_kinds_is_safe(setting, monkeypatch):
-    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", setting)
+def test_memory_that_cannot_be_shared_is_safe(monkeypatch):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")
     with Ranks("spawn") as fresh:
-        fresh.run(2, _other_allocator, "cuda")
+        fresh.run(2, _from_a_pool, "cuda")
+
+
+def _expanding(rank, size, device):
+    """The buffer has more pieces than the process may have open files."""
+    until_direct(functools.partial(summed, torch.empty(MIB, device=device)))
+    torch.cuda.empty_cache()
+    before, limits = free_memory("at first"), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 40, limits[1]))
+    until_direct(functools.partial(summed, torch.empty(GIB // 2, device=device)))
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    torch.cuda.empty_cache()
+    assert usage("mapped_bytes") == 0 and free_memory("at last") > before - 64 * MIB
+
+
+def _remapped_under_a_graph(rank, size, device):
+    address = (tensor := torch.empty(16 * MIB, device=device)).data_ptr()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(tensor)
+    kept = [tensor]
+    del tensor
+
+    def replay():
+        kept[0].fill_(rank + 1)
+        graph.replay()
+        assert kept[0].eq(size * (size + 1) // 2).all()
+
+    until_direct(replay)
+    if rank == 0:
+        kept.clear()
+        torch.cuda.empty_cache()
+        kept.append(torch.empty(16 * MIB, device=device))
+        assert kept[0].data_ptr() == address
+    replay()
+
+
+def test_expandable_segments_run_direct_as_they_grow_and_shrink(monkeypatch, ipc):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    with Ranks("spawn") as fresh:
+        for body in (_remapped_under_a_graph, _expanding, _replayed, _exchanges):
+            fresh.run(3, body, "cuda")
+        assert all(direct > 50 for direct in fresh.run(3, _churn, "cuda", 1000))
 
 
 def _given_back(rank, size, device):

@@ -96,11 +96,14 @@ class Batch {
   }
 
   void launch_next() {
+    constexpr std::size_t kMostInOneTurn = 128;
+    const auto left = std::span(collectives_).subspan(launched_);
+    const auto turn = left.first(std::min(left.size(), kMostInOneTurn));
     attempt([&] {
-      if (launched_ < collectives_.size()) return collectives_[launched_].enqueue(*comm->served, gpu_);
+      if (!turn.empty()) return CollectiveCall::enqueue(turn, *comm->served, gpu_);
       comm->served->enqueue(transfers_, {.gpu = gpu_, .wants_request = false});
     });
-    ++launched_;
+    launched_ += std::max<std::size_t>(turn.size(), 1);
   }
 
   std::vector<CollectiveCall> collectives_;

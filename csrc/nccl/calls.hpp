@@ -98,11 +98,24 @@ class CollectiveCall {
     }
   }
 
-  void enqueue(Communicator& served, Gpu gpu) {
-    std::byte* scratch = nullptr;
+  /// As one batch.
+  static void enqueue(std::span<CollectiveCall> all, Communicator& served, Gpu gpu) {
     const Finally release([&] {
-      if (scratch != nullptr) gpu_runtime->release(scratch, gpu);
+      for (CollectiveCall& each : all) {
+        if (each.scratch_ != nullptr) gpu_runtime->release(std::exchange(each.scratch_, nullptr), gpu);
+      }
     });
+    std::vector<Call> several;
+    for (CollectiveCall& each : all) {
+      each.prepare(served.rank(), gpu);
+      if (all.size() > 1) several.push_back(each.call_);
+    }
+    served.enqueue(all.size() > 1 ? several : std::span(&all[0].call_, 1), {.gpu = gpu, .wants_request = false});
+    for (const CollectiveCall& each : all) each.finish(served, gpu);
+  }
+
+ private:
+  void prepare(int rank, Gpu gpu) {
     const yali::DataType type = call_.fingerprint.type;
     const std::size_t width = type_info(type).bytes;
     const std::size_t sent = call_.send_bytes();
@@ -113,9 +126,9 @@ class CollectiveCall {
       buffers.send = copy;
     };
     const auto scale = [&](const Factor& factor, std::size_t bytes, std::size_t count) {
-      scratch = gpu_runtime->allocate(bytes, gpu);
-      gpu_runtime->scale({type, width, factor.bits, factor.on_device, buffers.send, scratch, count}, gpu);
-      return scratch;
+      scratch_ = gpu_runtime->allocate(bytes, gpu);
+      gpu_runtime->scale({type, width, factor.bits, factor.on_device, buffers.send, scratch_, count}, gpu);
+      return scratch_;
     };
     if (factor_ && is_floating(type)) {
       call_.fingerprint.op = yali::Op::kPremulSum;
@@ -129,19 +142,25 @@ class CollectiveCall {
     if (call_.fingerprint.collective == Collective::kBroadcast && buffers.send != buffers.recv)
       take_input_from(buffers.recv);
     // NCCL leaves the result of such a call open, but does not refuse it.
-    if (scratch == nullptr && overwrites_input(call_, served.rank()))
-      take_input_from(scratch = gpu_runtime->allocate(sent, gpu));
+    if (scratch_ == nullptr && overwrites_input(call_, rank))
+      take_input_from(scratch_ = gpu_runtime->allocate(sent, gpu));
     // NCCL's average of integers divides a sum that has wrapped. Yali's own would sum them in a wider type.
-    const bool divides = call_.fingerprint.op == yali::Op::kAvg && !is_floating(type) && width < 8;
-    if (divides) call_.fingerprint.op = yali::Op::kSum;
-    served.enqueue({&call_, 1}, {.gpu = gpu, .wants_request = false});
-    if (const std::size_t count = divides ? call_.recv_bytes(served.rank()) / width : 0)
-      gpu_runtime->scale({type, width, 0, nullptr, buffers.recv, buffers.recv, count, served.size()}, gpu);
+    divides_ = call_.fingerprint.op == yali::Op::kAvg && !is_floating(type) && width < 8;
+    if (divides_) call_.fingerprint.op = yali::Op::kSum;
   }
 
- private:
+  void finish(const Communicator& served, Gpu gpu) const {
+    const yali::DataType type = call_.fingerprint.type;
+    const std::size_t width = type_info(type).bytes;
+    std::byte* result = call_.buffers.recv;
+    if (const std::size_t count = divides_ ? call_.recv_bytes(served.rank()) / width : 0)
+      gpu_runtime->scale({type, width, 0, nullptr, result, result, count, served.size()}, gpu);
+  }
+
   Call call_;
   std::optional<Factor> factor_;
+  std::byte* scratch_ = nullptr;
+  bool divides_ = false;
 };
 
 }  // namespace yali_nccl

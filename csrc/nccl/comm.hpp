@@ -59,7 +59,10 @@ class Comm {
   /// Throws the failure that its calls have ended in, if any.
   void check() const {
     if (set_up_error) std::rethrow_exception(set_up_error);
-    if (served && !is_revoked && !served->health().has_failed_harmlessly()) served->health().check();
+    if (!served || is_revoked) return;
+    Health& health = served->health();
+    health.check_not_forked();
+    if (health.failure() && !health.has_failed_harmlessly()) health.check();
   }
 
   // Its background job.

@@ -1,6 +1,6 @@
 // The stand-ins for NCCL's functions, as the table that the preloaded library asks for.
-#include <yali/cuda/memory/announced_segments.hpp>
 #include <yali/cuda/memory/handle_cache.hpp>
+#include <yali/cuda/memory/virtual_segments.hpp>
 
 #include "lifetime.hpp"
 
@@ -29,7 +29,10 @@ Result route(Handle handle, const Arguments& given, Pass pass) {
   comm->count_served(given.bytes());
   if (given.count == 0) return kSuccess;  // NCCL drops it too, so a peer need not have made it
   if (group.is_open() || given.kind != Arguments::Kind::kCollective) return group.run([&] { group.add(comm, given); });
-  return guarded([&] { CollectiveCall(*comm, given).enqueue(*comm->served, {comm->device, given.stream}); });
+  return guarded([&] {
+    CollectiveCall call(*comm, given);
+    CollectiveCall::enqueue({&call, 1}, *comm->served, {comm->device, given.stream});
+  });
 }
 
 Result read_async_error(Handle handle, Result* state) {
@@ -160,18 +163,25 @@ void add_communicators(Library& own) {
   };
 }
 
+void release_before_free(const void* base) { HandleCache::release_before_free(base, 1); }
+
 void add_memory(Library& own) {
   own.MemAlloc = [](void** made, std::size_t bytes) {
     const Result result = LastError::note(nccl().MemAlloc(made, bytes));
     try {
-      if (result == kSuccess && bytes != 0) cuda::AnnouncedSegments::all().add(*made);
-    } catch (const std::exception&) {  // it is then copied through the workspace
+      if (result != kSuccess || bytes == 0) return result;
+      const Segment piece = cuda::PointerInfo(*made).piece;
+      AnnouncedRanges::all().add(piece.base, piece.bytes);
+    } catch (const std::exception&) {  // a graph then copies it through the workspace
     }
     return result;
   };
   own.MemFree = [](void* memory) {
-    HandleCache::release_before_free(memory);
-    cuda::AnnouncedSegments::all().remove(memory);
+    guarded([&] {
+      const Segment piece = cuda::PointerInfo(memory).piece;
+      AnnouncedRanges::all().remove(piece.base, piece.bytes);
+    });
+    release_before_free(memory);
     return LastError::note(nccl().MemFree(memory));
   };
 }
@@ -190,7 +200,6 @@ const Library& enter(const Library& addressed) {
 
 }  // namespace
 
-extern "C" __attribute__((visibility("default")))
-const Engine yali_nccl_engine{enter, HandleCache::release_before_free};
+extern "C" __attribute__((visibility("default"))) const Engine yali_nccl_engine{enter, release_before_free};
 
 }  // namespace yali_nccl

@@ -4,6 +4,7 @@
 #ifdef YALI_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
 
+#include <yali/cuda/memory/announced_ranges.hpp>
 #include <yali/cuda/memory/handle_cache.hpp>
 #endif
 
@@ -16,11 +17,21 @@ inline void watch_cuda_allocator() {
   namespace allocator = c10::cuda::CUDACachingAllocator;
   [[maybe_unused]] static const bool is_watched = [] {
     if (allocator::name() != "native") return false;  // the others have no trace
+    using yali::detail::AnnouncedRanges;
+    using yali::detail::HandleCache;
     allocator::attachAllocatorTraceTracker([](const c10::CachingDeviceAllocator::TraceEntry& entry) {
-      using yali::detail::HandleCache;
-      if (entry.action_ == entry.SEGMENT_ALLOC) HandleCache::note_allocation();
-      if (entry.action_ == entry.SEGMENT_FREE) HandleCache::release_before_free(std::bit_cast<void*>(entry.addr_));
+      const auto* start = std::bit_cast<const std::byte*>(entry.addr_);
+      const auto action = entry.action_;
+      if (action == entry.SEGMENT_MAP) AnnouncedRanges::all().add(start, entry.size_);
+      if (action == entry.SEGMENT_UNMAP) AnnouncedRanges::all().remove(start, entry.size_);
+      if (action == entry.SEGMENT_ALLOC || action == entry.SEGMENT_MAP) HandleCache::note_allocation();
+      if (action == entry.SEGMENT_FREE || action == entry.SEGMENT_UNMAP)
+        HandleCache::release_before_free(start, entry.size_);
     });
+    for (const auto& segment : allocator::snapshot().segments) {
+      if (segment.is_expandable)
+        AnnouncedRanges::all().add(std::bit_cast<const std::byte*>(segment.address), segment.total_size);
+    }
     return true;
   }();
 #endif

@@ -105,9 +105,12 @@ class YaliBackend : public c10d::Backend {
       }
       at::RecordFunction record(at::RecordScope::USER_SCOPE);
       if (record.isActive()) start_record(record, name, operands);
+      if (async) DeviceWork::replace_latest(nullptr);
       yali::Request request = enqueue(where);
       if (!async) return nullptr;
-      return c10::make_intrusive<DeviceWork>(comm, name.type, operands, std::move(request));
+      auto work = c10::make_intrusive<DeviceWork>(comm, name.type, operands, std::move(request));
+      DeviceWork::replace_latest(work);
+      return work;
     });
   }
 

@@ -162,19 +162,48 @@ class DeviceWork final : public YaliWork {
     request = std::move(queued);
     held_.append(operands.outputs);
     held_.append(operands.also_read);
-    const c10::StreamGuard on_its_stream(stream_);
-    future_->markCompleted(c10::IValue(outputs_));
     finish();
   }
 
-  ~DeviceWork() override {
+  ~DeviceWork() override { release_resources(); }
+
+  /// The backend's weak pointer puts off the destructor.
+  void release_resources() override {
     try {
       release_after(stream_);
     } catch (const c10::Error&) {  // the allocator is gone at exit
     }
+    future_.reset();
+    outputs_.clear();
+    request = {};
+    comm_.reset();
   }
 
-  FuturePtr getFuture() override { return future_; }
+  /// A future records the end of the stream as it is, which costs as much as the call. So it is made only on demand, or
+  /// before another call gets onto that stream.
+  FuturePtr getFuture() override {
+    const std::lock_guard lock(future_mutex_);
+    if (future_) return future_;
+    const c10::StreamGuard on_its_stream(stream_);
+    const FuturePtr made = make_future({stream_.device()});
+    made->markCompleted(c10::IValue(outputs_));
+    return future_ = made;
+  }
+
+  /// Around every asynchronous GPU call, since groups may share a stream.
+  static void replace_latest(const c10::intrusive_ptr<DeviceWork>& work) {
+    using Weak = c10::weak_intrusive_ptr<DeviceWork>;
+    struct Latest {
+      std::mutex mutex;
+      Weak work{c10::intrusive_ptr<DeviceWork>()};
+    };
+    auto& latest = process_wide<Latest>();
+    std::unique_lock lock(latest.mutex);
+    const c10::intrusive_ptr<DeviceWork> before = std::exchange(latest.work, Weak(work)).lock();
+    lock.unlock();
+    if (before) before->getFuture();
+  }
+
   bool isCompleted() override {
     return with_torch_errors([&] { return request.has_ended(); });
   }
@@ -238,7 +267,8 @@ class DeviceWork final : public YaliWork {
   }
 
   c10::Stream stream_;
-  FuturePtr future_ = make_future({stream_.device()});
+  std::mutex future_mutex_;
+  FuturePtr future_;
   Operands::List held_;
 };
 

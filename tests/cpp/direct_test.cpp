@@ -37,8 +37,8 @@ struct DirectTeam : Team {
     }
     allow_direct(task.plan, task.fingerprint.collective, layout.ranks);
     RankArguments local{rank, mine.buffers(mine.memory.data()), &mailboxes[rank], &tables[rank]};
-    const Exposure exposure = mine.exposure(local.buffers, rank);
-    for (const int side : {kSend, kRecv}) local.segment_refs[side] = exposure.bytes[side] == 0 ? kAstray : ref;
+    std::ranges::transform(mine.exposures(local.buffers, rank), local.segment_refs,
+                           [&](const Exposure& exposure) { return exposure.bytes == 0 ? kAstray : ref; });
     DirectLane<DirectTraits> direct(link(task, local, lane));
     direct.before_work = before_work;
     return direct.run(mine.parts.begin());

@@ -2,7 +2,7 @@
 #define YALI_TEST_ON_GPU 1
 #include <cuda_fp8.h>
 
-#include <yali/cuda/host/gpu_info.hpp>
+#include <yali/cuda/host/links.hpp>
 
 #include "world.hpp"
 
@@ -40,8 +40,8 @@ TEST(Gpu, WaitingOrdersAStreamAndLeavesTheHostFree) {
 
 TEST(Gpu, TheManagementLibraryFindsAGpuByItsUuid) {
   const detail::cuda::Uuid own = detail::cuda::uuid_of(0);
-  EXPECT_TRUE(detail::cuda::nvml_has_native_atomics(own, own).has_value());
-  EXPECT_FALSE(detail::cuda::nvml_has_native_atomics(own, {}).has_value());
+  EXPECT_TRUE(detail::cuda::ManagedPair(own, own).is_known());
+  EXPECT_FALSE(detail::cuda::ManagedPair(own, {}).is_known());
 }
 
 TEST(Gpu, OnlyRanksUnderMpsAreExpectedToShareAGpu) {
@@ -50,7 +50,7 @@ TEST(Gpu, OnlyRanksUnderMpsAreExpectedToShareAGpu) {
     const std::vector<GpuInfo> pair{{{1}, 132, 396, 1, tenants, 64, is_under_mps}, {{2}, 132, 396, 1, 1, 64, 0}};
     return detail::device_setting(2, detail::cuda::budget_of(pair, {})).layout.lanes;
   };
-  EXPECT_EQ(lanes(1, 0), 32U);
+  EXPECT_EQ(lanes(1, 0), 42U);
   EXPECT_EQ(lanes(12, 0), 11U);
   EXPECT_EQ(lanes(1, 1), 4U);
 }
@@ -77,6 +77,22 @@ TEST(Gpu, AnAddressThatIsUsedAgainIsNotTakenForTheFreedBuffer) {
     allreduce(world(), in_place, data);
     EXPECT_TRUE(data.values() == std::vector<int>(data.size(), round * world().size()));
   }
+}
+
+TEST(Gpu, ThePathOfPciePeersCarriesCallsAndMessagesOfEverySize) {
+  setenv("YALI_TRANSPORT", "pcie", 1);  // NOLINT(concurrency-mt-unsafe)
+  MPIComm comm(MPI_COMM_WORLD, kLongestWait);
+  unsetenv("YALI_TRANSPORT");  // NOLINT(concurrency-mt-unsafe)
+  const int before = (comm.rank() + comm.size() - 1) % comm.size();
+  for (const int count : {3, 700'001}) {
+    Array<int> data(std::vector<int>(count, comm.rank()));
+    Array<int> received(data.values());
+    sendrecv(comm, data, (comm.rank() + 1) % comm.size(), received, before);
+    allreduce(comm, in_place, data);
+    EXPECT_TRUE(received.values() == std::vector<int>(count, before));
+    EXPECT_TRUE(data.values() == std::vector<int>(count, comm.size() * (comm.size() - 1) / 2));
+  }
+  EXPECT_EQ(comm.state().group->usage(/*on_gpu=*/true).path, "pcie");
 }
 
 int neighbour(int step) { return (world().rank() + world().size() + step) % world().size(); }

@@ -4,6 +4,7 @@
 #include <deque>
 #include <map>
 #include <random>
+#include <yali/cuda/memory/announced_ranges.hpp>
 #include <yali/cuda/memory/handle_cache.hpp>
 
 namespace yali::detail {
@@ -67,10 +68,11 @@ class Driver final : public SegmentDriver {
  public:
   explicit Driver(Gpu& gpu) : gpu_(gpu) {}
 
-  Segment describe(const void* address) override {
+  Segment describe(const std::byte* address, std::size_t bytes) override {
     const std::lock_guard lock(gpu_.mutex);
     const auto found = gpu_.segments.find(at(reinterpret_cast<std::uint64_t>(address) >> 32 << 32));
-    return found == gpu_.segments.end() ? Segment{} : found->second;
+    const bool holds_it = found != gpu_.segments.end() && address + bytes <= found->first + found->second.bytes;
+    return holds_it ? found->second : Segment{};
   }
 
   void enter() override {}
@@ -179,12 +181,12 @@ TEST_F(Cache, AFreeIsNoticedAndTheNextSegmentAtItsAddressIsAnother) {
 TEST_F(Cache, AnAnnouncedFreeWaitsForPeersButNotForStoppedOnes) {
   std::byte* base = gpu.allocate(0);
   map(base);
-  HandleCache::release_before_free(base);
+  HandleCache::release_before_free(base, 1);
   EXPECT_EQ(gpu.open_mappings(), 0U);
 
   const SegmentRef ref = map(base = gpu.allocate(1));
   gpu.peers_are_stopped = true;
-  HandleCache::release_before_free(base);
+  HandleCache::release_before_free(base, 1);
   EXPECT_EQ(gpu.open_mappings(), 2U);
   EXPECT_FALSE(is_mapped(ref, base));
   clear(gpu.peers_are_stopped);
@@ -199,8 +201,31 @@ TEST_F(Cache, AnAnnouncedFreeOutlastsTheOwnersKernels) {
     std::this_thread::sleep_for(std::chrono::seconds(4));
     clear(gpu.is_busy);
   });
-  HandleCache::release_before_free(base);
+  HandleCache::release_before_free(base, 1);
   EXPECT_EQ(gpu.open_mappings(), 0U);
+}
+
+TEST_F(Cache, UnmappingAnyPartOfASegmentRecallsItAndNoOther) {
+  std::byte* base = gpu.allocate(0);
+  std::byte* other = gpu.allocate(1);
+  const SegmentRef refs[] = {map(base), map(other)};
+  HandleCache::release_before_free(base + kMiB - 1, other - base - kMiB + 1);
+  EXPECT_FALSE(is_mapped(refs[0], base));
+  EXPECT_TRUE(is_mapped(refs[1], other));
+}
+
+TEST(AnnouncedRanges, CoverWhatWasAddedAndNotRemoved) {
+  AnnouncedRanges ranges;
+  std::array<bool, 64> expected{};
+  std::minstd_rand random(1);
+  for (int round = 0; round < 3000; ++round) {
+    const std::size_t start = random() % 48;
+    const auto span = std::span(expected).subspan(start, 1 + random() % 16);
+    ASSERT_EQ(ranges.cover(at(start), span.size()), std::ranges::count(span, false) == 0);
+    const bool adds = random() % 3 != 0;
+    adds ? ranges.add(at(start), span.size()) : ranges.remove(at(start), span.size());
+    std::ranges::fill(span, adds);
+  }
 }
 
 TEST_F(Cache, ADestroyedCacheHasItsSegmentsBack) {
@@ -237,7 +262,7 @@ TEST_F(Cache, PeersThatRefuseOrHaveLeftHoldNothingUp) {
   std::byte* kept = gpu.allocate(0);
   map(kept);
   caches[1].reset();
-  HandleCache::release_before_free(kept);
+  HandleCache::release_before_free(kept, 1);
   EXPECT_TRUE(eventually([&] { return owner().mapped_bytes() == 0; }));
   gpu.refuses = true;
   EXPECT_FALSE(owner().keep_mapped(gpu.allocate(1), 0b100));
@@ -258,7 +283,7 @@ TEST_F(Cache, APinnedAddressAlwaysLeadsToItsBuffer) {
   for (int round = 0; round < 4000; ++round) {
     const int place = static_cast<int>(random() % 4);
     std::byte* base = at((place + 1ULL) << 32);
-    if (driver.describe(base).id == 0 || random() % 16 == 0) gpu.allocate(place);
+    if (driver.describe(base, 1).id == 0 || random() % 16 == 0) gpu.allocate(place);
     const SegmentRef ref = call(base);
     const std::uint64_t address = gpu.pin(ref, 1 + round % 2, base);
     gpu.free = random() % 16 == 0 ? 0 : kTotal;

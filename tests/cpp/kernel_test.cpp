@@ -24,7 +24,8 @@ class Team {
       const Allocation workspace(layout.bytes(),
                                  placement == Placement::kOverPcie ? Allocation::Place::kHost : Allocation::Place::kGpu,
                                  false);
-      launch_.workspaces.at[rank] = workspaces_.emplace_back(workspace.map_zeroed(nullptr)).get();
+      workspace.append_zeroed_to(workspaces_.emplace_back(reserve_addresses(layout.bytes())), nullptr);
+      launch_.workspaces.at[rank] = workspaces_.back().get();
     }
     list_twice(launch_.workspaces.at, static_cast<int>(ranks));
   }
@@ -43,8 +44,7 @@ class Team {
       launch_.locals[rank] = {rank, step.ranks[rank].buffers(reinterpret_cast<float*>(copy)), mailbox_.get()};
       RankArguments& local = launch_.locals[rank];
       local.buffers.factor = factor;
-      if (step.ranks[rank].exposure(local.buffers, rank).suits_direct)
-        std::ranges::fill(local.segment_refs, SegmentRef::as_it_is());
+      std::ranges::fill(local.segment_refs, SegmentRef::as_it_is());
     }
     const LaunchShape shape{{launch_.task.plan.lanes, layout.ranks}, kBlockThreads, nullptr, loaded_.await_previous};
     for (std::uint32_t time = 0; time < times; ++time)

@@ -176,13 +176,14 @@ enum class Way { kThroughSlots, kDirect, kDirectToARankThatLeaves };
 template <Way kWay>
 void message() {
   std::vector<MessageLane> lanes(2);
+  std::vector<MessageSlots> slots(1);
   std::vector<std::byte> data(5 * kLongestChunk);
   const auto table = std::make_unique<SegmentTable>();
   MessageMailbox mailboxes[2] = {};
   std::uint64_t failed[2] = {};
   const auto run = [&](int rank) {
     MessageBatch batch{
-        {{&lanes[rank], &lanes[1 - rank], 1 - rank, 1, rank == 0, 0, 1}},
+        {{&lanes[rank], &lanes[1 - rank], slots.data(), 1 - rank, 1, rank == 0, 0, 1}},
         {{data.data(), {0, data.size()}, SegmentRef::as_it_is(), kLongestChunk, false, kWay != Way::kThroughSlots}},
         1,
         &failed[rank],

@@ -2,7 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <yali/cpu/thread_pool.hpp>
-#include <yali/protocol/plan.hpp>
+#include <yali/protocol/lane_sharing.hpp>
 
 namespace yali::detail {
 namespace {
@@ -40,7 +40,10 @@ TEST(Layout, ThreeKernelsOfEveryTenantAreResidentTogether) {
 
 TEST(Layout, ARankWithItsOwnGpuLeavesMostOfItFree) {
   for (const std::uint32_t multiprocessors : {24, 58, 132}) {
-    EXPECT_LE(4 * device_setting(8, {multiprocessors, 3 * multiprocessors, 1, false}).layout.lanes, multiprocessors);
+    const auto [layout, tuning, most_waiting] = device_setting(8, {multiprocessors, 3 * multiprocessors, 1, false});
+    for (const Collective collective : {Collective::kAllgather, Collective::kReduceScatter, Collective::kAlltoall})
+      EXPECT_LE(4 * choose_plan(call_of(collective, 1 << 30), layout, tuning).lanes, multiprocessors);
+    EXPECT_LE(3 * layout.lanes, multiprocessors);
   }
 }
 
@@ -91,6 +94,43 @@ TEST(Plan, BeforeANormALaneTakesWholeRowsOrAnEvenPieceOfOne) {
         ASSERT_LE(plan.slice_bytes, plan.wire == Wire::kFlash ? layout.flash_box : layout.stream_box);
         ASSERT_TRUE(plan.wire == Wire::kStream || (plan.chunks == 1 && share <= kLongestFlashShare));
       }
+    }
+  }
+}
+
+TEST(Plan, OverLinksDirectTakesTheLanesThatFillThemOrDoesNotRun) {
+  using Lanes = std::vector<std::uint32_t>;
+  const auto from_two_ranks_on = [](Collective collective) {
+    Lanes lanes;
+    for (int ranks = 2; ranks <= kMaxDeviceRanks; ++ranks) {
+      const auto [layout, tuning, most_waiting] = device_setting(ranks, {kMultiprocessors, kResident, 1, false});
+      const Plan plan = choose_plan(call_of(collective, 1 << 30), layout, tuning);
+      lanes.push_back(plan.may_run_direct ? plan.lanes : 0);
+    }
+    return lanes;
+  };
+  EXPECT_EQ(from_two_ranks_on(Collective::kAllreduce), (Lanes{42, 42, 32, 42, 33, 32, 32}));
+  EXPECT_EQ(from_two_ranks_on(Collective::kScatter), (Lanes{42, 32, 32, 32, 32, 32, 32}));
+  for (const Collective collective : {Collective::kAllgather, Collective::kBroadcast})
+    EXPECT_EQ(from_two_ranks_on(collective), Lanes(7, 32));
+  for (const Collective collective : {Collective::kReduceScatter, Collective::kAlltoallv})
+    EXPECT_EQ(from_two_ranks_on(collective), Lanes(7, 0));
+}
+
+TEST(Plan, TheCallsOfABatchKeepAllLanesAboutEquallyBusy) {
+  for (const std::uint32_t ranks : {2, 3, 8}) {
+    const Setting setting = device_setting(ranks, {kMultiprocessors, kResident, ranks, true});
+    const std::uint32_t lanes = setting.layout.lanes;
+    for (const auto& [count, bytes] : {std::pair(3, 64 << 20), {40, 1 << 20}, {100, 16 << 10}, {2, 300'000}}) {
+      const std::vector<Call> calls(count, call_of(Collective::kAllreduce, bytes));
+      LaneSharing sharing(calls, setting);
+      std::vector<std::size_t> load(lanes);
+      for (const Call& call : calls) {
+        const Plan plan = sharing.next_task(call, {}).plan;
+        ASSERT_LE(plan.first_lane + plan.lanes, &call == calls.data() ? plan.lanes : lanes);
+        for (std::uint32_t lane = 0; lane < plan.lanes; ++lane) load[plan.first_lane + lane] += bytes / plan.lanes;
+      }
+      EXPECT_LE(std::ranges::max(load), 1.4 * count * bytes / lanes) << ranks << " ranks, " << count << " calls";
     }
   }
 }

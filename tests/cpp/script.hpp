@@ -28,8 +28,8 @@ struct Step {
       return {reinterpret_cast<std::byte*>(at + send), reinterpret_cast<std::byte*>(at + recv)};
     }
 
-    [[nodiscard]] Exposure exposure(const Buffers& located, int rank) const {
-      return exposure_of({task.fingerprint, located, parts, task.bytes, task.fingerprint.root}, task.plan, rank);
+    [[nodiscard]] Exposures exposures(const Buffers& located, int rank) const {
+      return exposures_of({task.fingerprint, located, parts, task.bytes, task.fingerprint.root}, task.plan, rank);
     }
   };
 

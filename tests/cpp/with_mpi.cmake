@@ -75,7 +75,8 @@ function(gpu_suite name)
   target_compile_definitions(${name} PRIVATE YALI_TEST_ON_GPU)
 endfunction()
 
-gpu_suite(fake_gpu_test fake_cuda/streams.cpp fake_cuda/memory.cpp fake_cuda/kernels.cpp fake_cuda/host_test.cpp)
+gpu_suite(fake_gpu_test fake_cuda/streams.cpp fake_cuda/memory.cpp fake_cuda/kernels.cpp fake_cuda/host_test.cpp
+          fake_cuda/batch_test.cpp)
 mpi_test(fake_gpu_test OneProcess.* 1)
 mpi_test(fake_gpu_test -OneProcess.*:*ManagementLibrary* 2 3)
 

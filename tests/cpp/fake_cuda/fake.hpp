@@ -19,6 +19,7 @@ inline std::atomic<unsigned> gpus_with_context = 0;
 inline std::atomic<int> device_synchronisations = 0;
 inline std::atomic<int> workspace_mappings = 0;
 inline std::atomic<int> segment_mappings = 0;
+inline std::atomic<int> batch_launches = 0;
 
 /// Every entry point starts with one.
 class Entry {

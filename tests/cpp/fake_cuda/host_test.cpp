@@ -94,6 +94,80 @@ TEST(Teardown, AFreedSegmentIsUnmappedByThePeers) {
   EXPECT_TRUE(soon([] { return fake::segment_mappings == 0; }));
 }
 
+/// Three pieces side by side, as in an expandable segment, and a buffer that lies across them.
+struct Pieces {
+  using Allocation = detail::cuda::Allocation;
+  static constexpr std::size_t kPiece = 2 * detail::cuda::kGpuPage;
+  static constexpr std::size_t kCount = kPiece / sizeof(int) + 2;
+
+  Pieces() {
+    for (int piece = 0; piece < 3; ++piece) Allocation(kPiece, Allocation::Place::kGpu, true).append_to(memory);
+  }
+
+  void renew_the_middle() {
+    detail::cuda::DeviceMemory middle(memory.get() + kPiece, {});
+    YALI_DRIVER(cuMemUnmap)(reinterpret_cast<CUdeviceptr>(middle.get()), kPiece);
+    middle.get_deleter().device = detail::cuda::current_device();
+    Allocation(kPiece, Allocation::Place::kGpu, true).append_to(middle);
+    static_cast<void>(middle.release());
+  }
+
+  /// Returns whether the checked sum ran Direct.
+  template <class Sum>
+  bool runs_direct(Sum sum) {
+    const auto direct_calls = [] { return world().state().group->usage(/*on_gpu=*/true).direct_calls; };
+    const std::uint64_t before = direct_calls();
+    std::fill_n(data(), kCount, ++round);
+    sum();
+    EXPECT_EQ(std::count(data(), data() + kCount, round * world().size()), kCount);
+    return direct_calls() > before;
+  }
+
+  template <class Sum>
+  bool soon_runs_direct(Sum sum) {
+    for (int tries = 0; tries < 300; ++tries) {
+      if (runs_direct(sum)) return true;
+    }
+    return false;
+  }
+
+  [[nodiscard]] int* data() const { return reinterpret_cast<int*>(memory.get() + kPiece) - 1; }
+
+  detail::cuda::DeviceMemory memory = detail::cuda::reserve_addresses(3 * kPiece);
+  int round = 0;
+};
+
+TEST(VirtualMemory, ACallNoticesAPieceThatWasMappedAnew) {
+  Pieces pieces;
+  const auto sum = [&] { allreduce(world(), in_place, pieces.data(), Pieces::kCount); };
+  ASSERT_TRUE(pieces.soon_runs_direct(sum));
+  if (world().rank() == 0) pieces.renew_the_middle();
+  EXPECT_FALSE(pieces.runs_direct(sum));
+  EXPECT_TRUE(pieces.soon_runs_direct(sum));
+}
+
+TEST(VirtualMemory, AGraphUsesThePeersMappingsOnlyWhileItsAllocatorAnswersForThem) {
+  const auto stream = detail::cuda::make_stream();
+  for (const bool is_announced : {false, true}) {
+    Pieces pieces;
+    if (is_announced) detail::AnnouncedRanges::all().add(pieces.memory.get(), 3 * Pieces::kPiece);
+    const auto sum = [&](Options options = {}) {
+      allreduce(world(), in_place, pieces.data(), Pieces::kCount, options);
+    };
+    ASSERT_TRUE(pieces.soon_runs_direct(sum));
+    const Graph graph = capture(stream.get(), [&] { sum({.stream = stream.get()}); });
+    const auto replay = [&] {
+      cudaGraphLaunch(graph.get(), stream.get());
+      cudaStreamSynchronize(stream.get());
+    };
+    EXPECT_EQ(is_announced ? pieces.soon_runs_direct(replay) : pieces.runs_direct(replay), is_announced);
+    pieces.renew_the_middle();
+    if (is_announced) detail::HandleCache::release_before_free(pieces.memory.get() + Pieces::kPiece, Pieces::kPiece);
+    EXPECT_FALSE(pieces.runs_direct(replay));
+    detail::AnnouncedRanges::all().remove(pieces.memory.get(), 3 * Pieces::kPiece);
+  }
+}
+
 TEST(Teardown, NoThreadHasTakenAContextOnAnotherGpu) {
   EXPECT_EQ(fake::gpus_with_context, 1U << world().rank() % fake::kGpus);
 }

@@ -35,12 +35,15 @@ void side_by_side(unsigned count, Body body) {
   body(0U);
 }
 
+bool run_one_lane(const Link& link, const Range* parts) {
+  return link.task->plan.may_run_direct ? test::DirectLane<Traits>(link).run(parts)
+                                        : cpu::run_lane<Traits>(link, parts);
+}
+
 void run_rank(const Task& task, const RankArguments& local, const Workspaces& workspaces, const Range* parts) {
   bool ok = true;
-  for (std::uint32_t lane = 0; lane < task.plan.lanes; ++lane) {
-    const Link link{{}, &task, &local, workspaces.at, lane};
-    ok &= task.plan.may_run_direct ? test::DirectLane<Traits>(link).run(parts) : cpu::run_lane<Traits>(link, parts);
-  }
+  for (std::uint32_t lane = 0; lane < task.plan.lanes; ++lane)
+    ok &= run_one_lane({{}, &task, &local, workspaces.at, lane}, parts);
   if (!ok && !fails_harmlessly<Memory>({{}, &task, &local, workspaces.at, 0})) hold_stream(local.mailbox->flags);
 }
 
@@ -55,6 +58,23 @@ void mixed(MixedLaunch launch) {
   side_by_side(grid.y, [&](unsigned rank) {
     run_rank(launch.ranks[rank].task, launch.ranks[rank].local, launch.workspaces, launch.ranks[rank].parts);
   });
+}
+
+void batch(CallBatch calls) {
+  ++batch_launches;
+  std::atomic<bool> ok = true;
+  Launch common{};
+  calls.unpack_common(common);
+  // A peer may have cut the batch elsewhere, so here the lanes cannot take turns.
+  side_by_side(grid.x, [&](unsigned lane) {
+    Launch launch = common;
+    for (std::uint32_t index = calls.next_call(lane, 0); index < CallBatch::kMostCalls;
+         index = calls.next_call(lane, index + 1)) {
+      calls.unpack_call(index, launch);
+      if (!run_one_lane({{}, &launch.task, launch.locals, launch.workspaces.at, lane}, launch.parts)) ok = false;
+    }
+  });
+  if (!ok) hold_stream(common.locals[0].mailbox->flags);
 }
 
 void gate(Launch /*launch*/) {}
@@ -108,9 +128,10 @@ auto launchable(void (*kernel)(Parameters...)) {
 }
 
 const Kernel kCollective = launchable(collective);
-const bool kIsInstalled = install({[](const Fingerprint& /*call*/, const Plan& /*plan*/) { return kCollective; },
-                                   launchable(gate), launchable(mixed), launchable(messages), launchable(mark),
-                                   launchable(relay), launchable(path_test), launchable(pack), launchable(scale)});
+const bool kIsInstalled =
+    install({[](const Fingerprint& /*call*/, const Plan& /*plan*/) { return kCollective; }, launchable(gate),
+             launchable(mixed), launchable(batch), launchable(messages), launchable(mark), launchable(relay),
+             launchable(path_test), launchable(pack), launchable(scale)});
 
 }  // namespace
 }  // namespace yali::fake

@@ -22,6 +22,7 @@ struct Block {
   int gpu;
   int file;  // if it can be exported
   bool is_on_host;
+  bool is_virtual = false;  // then the descriptor is its allocation's handle
 };
 
 struct IpcHandle {
@@ -70,9 +71,13 @@ CUresult get_attributes(unsigned count, CUpointer_attribute* names, void** value
   for (unsigned index = 0; index < count; ++index) {
     const auto set = [&](auto value) { std::memcpy(values[index], &value, sizeof(value)); };
     if (names[index] == CU_POINTER_ATTRIBUTE_BUFFER_ID) set(block.id);
-    if (names[index] == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR) set(std::bit_cast<CUdeviceptr>(base));
-    if (names[index] == CU_POINTER_ATTRIBUTE_RANGE_SIZE) set(block.bytes);
-    if (names[index] == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE) set(block.file >= 0);
+    if (names[index] == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR || names[index] == CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR)
+      set(std::bit_cast<CUdeviceptr>(base));
+    if (names[index] == CU_POINTER_ATTRIBUTE_RANGE_SIZE || names[index] == CU_POINTER_ATTRIBUTE_MAPPING_SIZE)
+      set(block.bytes);
+    if (names[index] == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE) set(block.file >= 0 && !block.is_virtual);
+    if (names[index] == CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES)
+      set(block.is_virtual ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : CU_MEM_HANDLE_TYPE_NONE);
     if (names[index] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
       set(block.is_on_host ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
     if (names[index] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) set(block.gpu);
@@ -108,17 +113,11 @@ CUresult close_segment(CUdeviceptr at) {
 
 using Handle = CUmemGenericAllocationHandle;
 
-auto& mapped = *new std::map<CUdeviceptr, std::pair<int, std::size_t>>;  // each one's descriptor and size
-
 CUresult retain(Handle* handle, void* at) {
   const std::lock_guard lock(heap_mutex);
-  *handle = dup(mapped.at(std::bit_cast<CUdeviceptr>(at)).first);
-  return CUDA_SUCCESS;
-}
-
-CUresult get_range(CUdeviceptr* /*base*/, std::size_t* bytes, CUdeviceptr at) {
-  const std::lock_guard lock(heap_mutex);
-  *bytes = mapped.at(at).second;
+  const auto found = heap.find(static_cast<char*>(at));
+  if (found == heap.end()) return CUDA_ERROR_INVALID_VALUE;
+  *handle = dup(found->second.file);
   return CUDA_SUCCESS;
 }
 
@@ -151,7 +150,7 @@ CUresult reserve(CUdeviceptr* at, std::size_t bytes, std::size_t /*alignment*/, 
 CUresult map(CUdeviceptr at, std::size_t bytes, std::size_t /*offset*/, Handle handle, unsigned long long /*flags*/) {
   ++workspace_mappings;
   const std::lock_guard lock(heap_mutex);
-  mapped[at] = {dup(static_cast<int>(handle)), bytes};
+  heap[address(at)] = {bytes, ++blocks_made, current_gpu(), dup(static_cast<int>(handle)), false, true};
   return mmap(address(at), bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, static_cast<int>(handle), 0) != MAP_FAILED
              ? CUDA_SUCCESS
              : CUDA_ERROR_INVALID_HANDLE;
@@ -163,9 +162,12 @@ CUresult set_access(CUdeviceptr at, std::size_t bytes, const CUmemAccessDesc* /*
 }
 
 CUresult unmap(CUdeviceptr at, std::size_t bytes) {
-  --workspace_mappings;
   const std::lock_guard lock(heap_mutex);
-  close(mapped.extract(at).mapped().first);
+  for (std::size_t done = 0; done < bytes; --workspace_mappings) {
+    const Block piece = heap.extract(address(at + done)).mapped();
+    close(piece.file);
+    done += piece.bytes;
+  }
   mprotect(address(at), bytes, PROT_NONE);
   return CUDA_SUCCESS;
 }
@@ -185,7 +187,6 @@ void* memory_function(const std::string& name) {
       {"cuIpcCloseMemHandle", reinterpret_cast<void*>(close_segment)},
       {"cuMemCreate", reinterpret_cast<void*>(create)},
       {"cuMemRetainAllocationHandle", reinterpret_cast<void*>(retain)},
-      {"cuMemGetAddressRange", reinterpret_cast<void*>(get_range)},
       {"cuMemRelease", reinterpret_cast<void*>(release)},
       {"cuMemExportToShareableHandle", reinterpret_cast<void*>(export_handle)},
       {"cuMemImportFromShareableHandle", reinterpret_cast<void*>(import_handle)},

@@ -114,8 +114,8 @@ ncclResult_t ncclCommWindowDeregister(ncclComm_t, ncclWindow_t) { return ncclSuc
 /// CUDA IPC cannot share it.
 ncclResult_t ncclMemAlloc(void** at, size_t bytes) {
   using yali::detail::cuda::Allocation;
-  yali::detail::cuda::DeviceMemory memory = Allocation(bytes, Allocation::Place::kGpu, /*is_shared=*/true).map();
-  *at = memory.get();
+  yali::detail::cuda::DeviceMemory memory = yali::detail::cuda::reserve_addresses(bytes);
+  *at = Allocation(bytes, Allocation::Place::kGpu, /*is_shared=*/true).append_to(memory);
   allocations[*at] = std::move(memory);
   return ncclSuccess;
 }

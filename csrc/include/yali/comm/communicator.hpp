@@ -38,16 +38,13 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     return bounded(given.value_or(timeout_));
   }
 
-  /// Collectives, which run one after the other.
+  /// Collectives, with the results that they would have one after the other. See GpuExecutor::run.
   Request enqueue(std::span<const Call> calls, const Placement& where) {
     for (const Call& call : calls) check(call, where);
     const Timeout limit = timeout(where.timeout);
     if (where.gpu) {
       return on_gpu(where, Scheduler::kCollectives, [&](Gpu gpu) {
-        std::shared_ptr<GpuEvent> end;
-        for (const Call& call : calls)
-          end = router_.run(call, gpu, limit, where.companions, where.wants_request && &call == &calls.back());
-        return end;
+        return calls.empty() ? nullptr : router_.run(calls, gpu, limit, where.companions, where.wants_request);
       });
     }
     if (where.tag) return enqueue_tagged(calls.front(), *where.tag, where);

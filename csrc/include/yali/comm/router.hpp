@@ -46,16 +46,18 @@ class Router {
     if (std::exchange(logs_cpu_, false)) log("CPU", cpu_usage());
   }
 
-  /// Returns the call's end if that has been recorded anyway, and `wants_end`.
-  std::shared_ptr<GpuEvent> run(const Call& call, Gpu gpu, Timeout timeout, std::span<const Companion> companions,
-                                bool wants_end) {
+  /// Returns their end if that has been recorded anyway, and `wants_end`.
+  std::shared_ptr<GpuEvent> run(std::span<const Call> calls, Gpu gpu, Timeout timeout,
+                                std::span<const Companion> companions, bool wants_end) {
     std::unique_lock lock(gpu_calls_);
     std::shared_ptr<GpuEvent> end;
     health_.guard([&] {
-      health_.page().note_call(call.fingerprint, /*on_gpu=*/true);
-      if (connect_gpu(gpu.device, timeout) == Route::kAcrossIslands)
-        return net_.transport.watch([&] { net_.gpu_collectives.run(call, gpu, timeout); });
-      connections_.gpu_executor()->run(call, gpu.stream, timeout, companions);
+      for (const Call& call : calls) health_.page().note_call(call.fingerprint, /*on_gpu=*/true);
+      if (connect_gpu(gpu.device, timeout) == Route::kAcrossIslands) {
+        for (const Call& call : calls) net_.transport.watch([&] { net_.gpu_collectives.run(call, gpu, timeout); });
+        return;
+      }
+      connections_.gpu_executor()->run(calls, gpu.stream, timeout, companions);
       if (wants_end) end = connections_.gpu_executor()->last_event();
     });
     if (!std::exchange(logs_gpu_, false)) return end;

@@ -92,7 +92,7 @@ inline std::string what_happened(const Failure& failure) {
     case Failure::Kind::kMismatch: {
       const std::string calls[] = {describe(failure.calls[0]), describe(failure.calls[1])};
       return join("rank ", failure.peers[0], " called ", calls[1], ", rank ", failure.witness, " called ", calls[0],
-                  calls[0] == calls[1] ? " with other counts or another algorithm" : "");
+                  calls[0] == calls[1] ? " with other counts or another algorithm, or coalesced with other calls" : "");
     }
     case Failure::Kind::kLength:
       return length(failure);

@@ -28,7 +28,7 @@ inline constexpr int kCollectives = static_cast<int>(Collective::kAlltoallv) + 1
 
 YALI_SHARED constexpr bool reduces(Collective collective) { return collective <= Collective::kReduceScatter; }
 
-constexpr bool gathers(Collective collective) {
+YALI_SHARED constexpr bool gathers(Collective collective) {
   return collective == Collective::kAllgather || collective == Collective::kGather;
 }
 

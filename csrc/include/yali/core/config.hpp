@@ -15,8 +15,8 @@
 namespace yali::detail {
 
 /// The paths between GPUs, in the order they are tried. The last leaves each rank as an island of its own.
-enum class Transport : std::uint8_t { kAuto, kIpc, kHost, kBridge };
-inline constexpr std::string_view kTransports[] = {"auto", "ipc", "host", "nccl"};
+enum class Transport : std::uint8_t { kAuto, kIpc, kPcie, kHost, kBridge };
+inline constexpr std::string_view kTransports[] = {"auto", "ipc", "pcie", "host", "nccl"};
 
 constexpr std::string_view name(Transport transport) { return kTransports[static_cast<int>(transport)]; }
 

@@ -62,7 +62,10 @@ struct Companion {
 /// An island's collectives on one rank's GPU. One thread at a time, apart from what Health calls.
 class GpuExecutor : public Monitored {
  public:
-  virtual void run(const Call& call, CudaStream stream, Timeout timeout, std::span<const Companion> companions) = 0;
+  /// Several calls run side by side, so every rank must give the same ones together. None of those may be fused or an
+  /// alltoallv, choose an algorithm, or have companions.
+  virtual void run(std::span<const Call> calls, CudaStream stream, Timeout timeout,
+                   std::span<const Companion> companions) = 0;
   /// The end of the latest call.
   virtual std::shared_ptr<GpuEvent> last_event() = 0;
   /// Makes `stream` wait for the calls queued so far, graph replays aside.

@@ -3,6 +3,7 @@
 
 #include <poll.h>
 
+#include <array>
 #include <functional>
 #include <map>
 
@@ -12,8 +13,10 @@
 namespace yali::detail {
 
 struct Datagram : NonCopyable {
-  Datagram(int from, int number) : sender(from) {
-    message.msg_iov = &text;
+  using Text = std::array<std::uint64_t, 2>;
+
+  Datagram(Text about, int number) : text(about) {
+    message.msg_iov = &body;
     message.msg_iovlen = 1;
     message.msg_control = control;
     message.msg_controllen = sizeof(control);
@@ -41,8 +44,8 @@ struct Datagram : NonCopyable {
     return number;
   }
 
-  int sender;
-  iovec text{&sender, sizeof(sender)};
+  Text text;
+  iovec body{&text, sizeof(text)};
   alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
   msghdr message{};
 };
@@ -62,20 +65,19 @@ class DescriptorInbox {
 
   [[nodiscard]] std::uint64_t address() const { return address_; }
 
-  static void send(std::uint64_t address, int sender, const Descriptor& descriptor) {
-    Datagram(sender, descriptor.number()).send(connect_to_peer(address));
+  static void send(std::uint64_t address, Datagram::Text label, const Descriptor& descriptor) {
+    Datagram(label, descriptor.number()).send(connect_to_peer(address));
   }
 
-  /// Those that have been sent, by sender.
-  std::map<int, Descriptor> take() {
-    std::map<int, Descriptor> arrived;
+  /// Those that have been sent, by their labels.
+  std::map<Datagram::Text, Descriptor> take() {
+    std::map<Datagram::Text, Descriptor> arrived;
     while (true) {
       const LocalSocket caller = socket_.take_caller();
       if (caller.number() < 0 && errno == EAGAIN) return arrived;
       if (caller.number() < 0) throw_system_error("cannot take a descriptor");
-      Datagram datagram(0, -1);
-      if (caller.leads_to_own_user() && datagram.receive(caller))
-        arrived.emplace(datagram.sender, datagram.descriptor());
+      Datagram datagram({}, -1);
+      if (caller.leads_to_own_user() && datagram.receive(caller)) arrived.emplace(datagram.text, datagram.descriptor());
     }
   }
 
@@ -87,8 +89,14 @@ class DescriptorInbox {
 /// Hands out descriptors by key, on a thread that lasts as long as the process.
 class DescriptorServer {
  public:
+  struct Answer {
+    Descriptor descriptor;
+    Datagram::Text about;
+  };
+  using Open = std::function<Answer(Datagram::Text key)>;
+
   /// Returns its address. open(key) throws Error if it has none.
-  static std::uint64_t start(std::function<Descriptor(std::uint64_t)> open) {
+  static std::uint64_t start(Open open) {
     const std::uint64_t address = random_token();
     LocalSocket listener(SOCK_SEQPACKET);
     listener.listen_as(join(address));
@@ -98,12 +106,12 @@ class DescriptorServer {
     return address;
   }
 
-  static Descriptor fetch(std::uint64_t address, std::uint64_t key) {
+  static Answer fetch(std::uint64_t address, Datagram::Text key) {
     const LocalSocket socket = connect_to_peer(address);
-    Datagram datagram(0, -1);
+    Datagram datagram({}, -1);
     if (::send(socket.number(), &key, sizeof(key), MSG_NOSIGNAL) < 0 || !has_input(socket) || !datagram.receive(socket))
       throw SetupError("a peer has not sent its descriptor");
-    return Descriptor(datagram.descriptor());
+    return {Descriptor(datagram.descriptor()), datagram.text};
   }
 
  private:
@@ -113,13 +121,16 @@ class DescriptorServer {
     return poll(&watched, 1, milliseconds) > 0;
   }
 
-  static void serve_one(const LocalSocket& listener, const std::function<Descriptor(std::uint64_t)>& open) try {
+  static void serve_one(const LocalSocket& listener, const Open& open) try {
     if (!has_input(listener, -1)) return;
     const LocalSocket caller = listener.take_caller();
     if (caller.number() < 0) return std::this_thread::sleep_for(std::chrono::milliseconds(100));  // at the file limit
-    std::uint64_t key = 0;
-    if (caller.leads_to_own_user() && has_input(caller) && ::recv(caller.number(), &key, sizeof(key), 0) == sizeof(key))
-      Datagram(0, open(key).number()).send(caller);
+    Datagram::Text key{};
+    if (!caller.leads_to_own_user() || !has_input(caller) ||
+        ::recv(caller.number(), &key, sizeof(key), 0) != sizeof(key))
+      return;
+    const Answer answer = open(key);
+    Datagram(answer.about, answer.descriptor.number()).send(caller);
   } catch (const Error&) {  // the caller sees its connection close
   }
 };

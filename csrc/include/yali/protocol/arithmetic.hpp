@@ -51,6 +51,8 @@ YALI_SHARED A combine(A a, A b) {
       return Math::add(a, b);
     } else if constexpr (kOp == Op::kProduct) {
       return Math::multiply(a, b);
+    } else if constexpr (sizeof(A) == 4 && requires { Math::template extreme<true>(a, b); }) {
+      return Math::template extreme<kOp == Op::kMax>(a, b);
     } else {
       return extreme<kOp == Op::kMax>(a, b);
     }

@@ -34,35 +34,44 @@ YALI_SHARED Range portion(const Link& link, int index) {
   return link.share().cut(index * length, length);
 }
 
-/// What Direct takes of one rank's buffers.
+/// A run of one rank's memory that peers touch under Direct.
 struct Exposure {
-  std::size_t bytes[2];  // from the start of each, that peers touch
-  bool suits_direct;     // the collectives that move whole vectors need aligned buffers
+  const std::byte* start = nullptr;
+  std::size_t bytes = 0;
 };
+/// Indexed like RankArguments::segment_refs.
+using Exposures = std::array<Exposure, kMaxDeviceRanks>;
 
-inline Exposure exposure_of(const Call& call, const Plan& plan, int rank) {
+inline Exposures exposures_of(const Call& call, const Plan& plan, int rank) {
   const Collective collective = call.fingerprint.collective;
-  const bool is_root = rank == call.fingerprint.root;
-  const std::size_t sent = call.send_bytes();
-  const std::size_t received = call.recv_bytes(rank);
-  auto low_bits =
-      reinterpret_cast<std::uintptr_t>(call.buffers.send) | reinterpret_cast<std::uintptr_t>(call.buffers.recv);
-  for (const Range& part : call.parts) low_bits |= part.bytes == 0 ? 0 : part.offset;
-  const bool suits = is_personal(collective) || low_bits % sizeof(Packet) == 0;
-  switch (collective) {
-    case Collective::kAllreduce:
-    case Collective::kReduce:
-      return {{sent, received}, suits};
-    case Collective::kBroadcast:
-      return {{is_root ? sent : 0, is_root ? 0 : received}, suits};
-    case Collective::kAllgather:
-    case Collective::kGather:
-      return {{0, received}, suits};
-    case Collective::kAlltoallv:  // its short parts go by Flash
-      return {{call.bytes() > plan.longest_short_part() ? sent : 0, 0}, suits};
-    default:
-      return {{sent, 0}, suits};
+  const Buffers& buffers = call.buffers;
+  Exposures all{};
+  if (!has_parts(collective)) {
+    const bool is_broadcast = collective == Collective::kBroadcast;
+    const bool is_root = rank == call.fingerprint.root;
+    all[kSend] = {buffers.send, is_broadcast && !is_root ? 0 : call.send_bytes()};
+    all[kRecv] = {buffers.recv, is_broadcast && is_root ? 0 : call.recv_bytes(rank)};
+    return all;
   }
+  const bool is_sent = exposed_side(collective) == kSend;
+  const std::span<const Range> parts = is_sent ? call.sent() : call.received();
+  for (int peer = 0; peer < std::ssize(parts); ++peer) {
+    const bool goes_by_flash = collective == Collective::kAlltoallv && parts[peer].bytes <= plan.longest_short_part();
+    if (peer != rank && !goes_by_flash)
+      all[peer] = {(is_sent ? buffers.send : buffers.recv) + parts[peer].offset, parts[peer].bytes};
+  }
+  return all;
+}
+
+/// All parts of the side that peers touch, if they follow each other without a gap. Otherwise nothing.
+inline Exposure unbroken_parts(const Call& call) {
+  const bool is_sent = exposed_side(call.fingerprint.collective) == kSend;
+  std::size_t bytes = 0;
+  for (const Range& part : is_sent ? call.sent() : call.received()) {
+    if (part.bytes != 0 && part.offset != bytes) return {};
+    bytes += part.bytes;
+  }
+  return {is_sent ? call.buffers.send : call.buffers.recv, bytes};
 }
 
 template <class Lane>

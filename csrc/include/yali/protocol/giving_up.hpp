@@ -57,7 +57,10 @@ YALI_SHARED bool fails_harmlessly(const Link& link) {
       call.collective == Collective::kBroadcast
           ? is_root
           : !is_root && (call.collective == Collective::kReduce || call.collective == Collective::kGather);
-  return only_sends && Memory::load(link.local->mailbox->flags.gone) != 0;
+  const HostFlags& flags = link.local->mailbox->flags;
+  const bool has_lost_peer = Memory::load(flags.gone) != 0 ||
+                             Notice::from(Memory::load(link.header(link.rank()).notice)).cause == Cause::kGone;
+  return only_sends && has_lost_peer && Memory::load(flags.holding) == 0;  // once the host is told so, it must be so
 }
 
 template <class Memory>
@@ -87,7 +90,9 @@ YALI_SHARED bool gives_up(const Link& link, const WaitState& wait) {
   const bool needs_all = missing != 0 && wait.sends_at_once;
   const std::uint64_t lost = (needs_all ? ~std::uint64_t{0} : missing | wait.awaited) & wait.gone;
   // A rank that never came is to blame, rather than one that cannot relay without it.
-  if (missing == 0 || wait.awaited == 0) missing = wait.awaited;
+  // A lane that starts only after a peer's timeout can tell that too, if it has that peer's header.
+  const bool knows_who = wait.awaited != 0 || (missing & rank_bit(Notice::from(received).witness)) == 0;
+  if (missing == 0 || !knows_who) missing = wait.awaited;
 
   if (wait.overlapped) {
     notice.cause = Cause::kOverlap;

@@ -1,7 +1,7 @@
 // Where everything lies in a rank's workspace. All ranks of a group use the same layout.
 //
-//   workspace = header, then one region per lane
-//   region    = state, two flagged halves, then Stream's slots
+//   workspace = header, then one region per lane, then Stream's slots for each lane
+//   region    = state, then two flagged halves
 //   half      = one control line per sender, then Flash's boxes for two hops
 //   slot      = one box per sender
 //
@@ -71,9 +71,10 @@ struct Layout {
   std::uint32_t flash_hop = ranks * 2 * flash_box;
   std::uint32_t half = ranks * kLine + 2 * flash_hop;
   std::uint32_t slot = ranks * stream_box;
-  std::uint32_t region = static_cast<std::uint32_t>(sizeof(LaneState)) + 2 * half + kStreamSlots * slot;
+  std::uint32_t region = static_cast<std::uint32_t>(sizeof(LaneState)) + 2 * half;
+  std::uint32_t first_slot = static_cast<std::uint32_t>(sizeof(WorkspaceHeader)) + lanes * region;  // or later
 
-  [[nodiscard]] std::size_t bytes() const { return sizeof(WorkspaceHeader) + std::size_t{lanes} * region; }
+  [[nodiscard]] std::size_t bytes() const { return first_slot + std::size_t{lanes} * kStreamSlots * slot; }
 };
 
 static_assert(sizeof(Control) == kLine);

@@ -18,8 +18,9 @@ struct Task {
   std::uint64_t timeout_ns;
 };
 
-inline Task make_task(const Call& call, const Setting& setting, std::chrono::nanoseconds timeout) {
-  return {call.fingerprint, setting.layout, choose_plan(call, setting.layout, setting.tuning), call.bytes(),
+inline Task make_task(const Call& call, const Setting& setting, std::chrono::nanoseconds timeout,
+                      std::size_t most_lanes = kAny) {
+  return {call.fingerprint, setting.layout, choose_plan(call, setting.layout, setting.tuning, most_lanes), call.bytes(),
           static_cast<std::uint64_t>(timeout.count())};
 }
 
@@ -34,7 +35,7 @@ struct SegmentRef {
   std::uint32_t ticket = 0;  // tells the segments apart that the slot has held
 
   /// For a buffer that no peer touches, or that all address alike.
-  static constexpr SegmentRef as_it_is() { return {kNoSlot, 1}; }
+  static YALI_SHARED constexpr SegmentRef as_it_is() { return {kNoSlot, 1}; }
 };
 
 // A call's two buffers.
@@ -49,7 +50,8 @@ struct RankArguments {
   Buffers buffers;
   Mailbox* mailbox;
   SegmentTable* segments = nullptr;
-  SegmentRef segment_refs[2] = {};
+  SegmentRef segment_refs[kMaxDeviceRanks] =
+      {};  // by side, or in a call with parts, of the part that each peer touches
 };
 
 /// One box per sender, at the same offset in every workspace.
@@ -106,15 +108,18 @@ struct Link : Flag {
     return rank() + turn - (rank() + turn >= ranks() ? ranks() : 0);
   }
 
+  /// Among the call's lanes.
+  [[nodiscard]] YALI_SHARED std::uint32_t index() const { return lane - task->plan.first_lane; }
+
   [[nodiscard]] YALI_SHARED Range share() const {
     const std::size_t length = std::size_t{task->plan.chunks} * task->plan.chunk_bytes;
-    return Range{0, task->bytes}.cut(lane * length, length);
+    return Range{0, task->bytes}.cut(index() * length, length);
   }
 
-  /// Chunk `index` of this lane's share of the message.
-  [[nodiscard]] YALI_SHARED Piece chunk(std::uint32_t index) const {
+  /// Of this lane's share of the message.
+  [[nodiscard]] YALI_SHARED Piece chunk(std::uint32_t number) const {
     const Plan& plan = task->plan;
-    return Range{0, task->bytes}.cut(std::size_t{lane * plan.chunks + index} * plan.chunk_bytes, plan.chunk_bytes);
+    return Range{0, task->bytes}.cut(std::size_t{index() * plan.chunks + number} * plan.chunk_bytes, plan.chunk_bytes);
   }
 
   [[nodiscard]] YALI_SHARED WorkspaceHeader& header(int owner) const {
@@ -131,7 +136,7 @@ struct Link : Flag {
 
   [[nodiscard]] YALI_SHARED std::uint32_t parity() const { return flag & 1; }
 
-  /// The offset of flagged half 0 or 1, or with 2, of what follows both.
+  /// The offset of flagged half 0 or 1.
   [[nodiscard]] YALI_SHARED std::uint32_t half(std::uint32_t which) const {
     return region() + sizeof(LaneState) + which * task->layout.half;
   }
@@ -145,7 +150,7 @@ struct Link : Flag {
   }
 
   [[nodiscard]] YALI_SHARED StreamBoxes stream_boxes(std::uint32_t slot) const {
-    return {half(2) + slot * task->layout.slot};
+    return {task->layout.first_slot + (lane * kStreamSlots + slot) * task->layout.slot};
   }
 
   // A box lies in its receiver's workspace, so that nobody polls across a link.

@@ -41,7 +41,7 @@ inline constexpr std::size_t kLongestFlagged = 32 * kKiB;
 inline constexpr std::size_t kMessagesPerLaunch = 32;
 
 /// A power of two. The more peers a rank may have, the less memory each gets.
-inline std::uint32_t message_lanes(std::uint32_t ranks) { return 512 / std::bit_ceil(std::max(ranks, 2U)); }
+constexpr std::uint32_t message_lanes(std::uint32_t ranks) { return 512 / std::bit_ceil(std::max(ranks, 2U)); }
 
 /// Short chunks spread a short message over the lanes, and long ones make fewer fences.
 inline std::uint32_t message_chunk(std::size_t bytes, std::uint32_t lanes) {
@@ -51,8 +51,8 @@ inline std::uint32_t message_chunk(std::size_t bytes, std::uint32_t lanes) {
 
 inline std::size_t ring_bytes(std::uint32_t lanes) { return std::size_t{lanes} * kMessageSlots * kLongestChunk; }
 
-/// One rank's end of a pair is a WorkspaceHeader, for the write test, and then these. The counters never wrap, and
-/// live here so that a CUDA graph can replay.
+/// One rank's end of a pair is a WorkspaceHeader, for the write test, then these, and then their slots. The counters
+/// never wrap, and live here so that a CUDA graph can replay.
 struct MessageLane {
   alignas(kLine) std::uint64_t arrived;
   std::uint64_t withdrawn;  // the sender has failed, and will not use an address
@@ -66,13 +66,17 @@ struct MessageLane {
     Packet tag;
     Packet bytes;
   } flagged[kMessageSlots];
-  alignas(kLine) std::byte slots[kMessageSlots][kLongestChunk];
+};
+
+struct alignas(kLine) MessageSlots {
+  std::byte at[kMessageSlots][kLongestChunk];
 };
 
 struct MessageBatch {
   struct Channel {
     MessageLane* own;
     MessageLane* peers;
+    MessageSlots* slots;  // the receiver's
     int peer;
     std::uint8_t blocks;  // a power of two, so that a lane is always the same warp's
     bool sends;
@@ -147,6 +151,7 @@ class ChunkTransfer {
         label_(label),
         own_(channel.own[lane]),
         peers_(channel.peers[lane]),
+        slots_(channel.slots[lane]),
         failed_before_(Memory::load(*batch.failed) != 0) {
     const std::uint64_t before = leads() ? Memory::set_lowest_bit(channel.sends ? own_.sent : own_.received) : 0;
     if (before % 2 != 0) {
@@ -179,7 +184,7 @@ class ChunkTransfer {
         Memory::store(flagged.data[index], flag().pack(Warp::load_word(data, bytes, index)));
       });
     } else {
-      Warp::template copy<false, true>(peers_.slots[slot()], data, bytes);
+      Warp::template copy<false, true>(slots_.at[slot()], data, bytes);
     }
     Warp::sync();
     if (leads() && !is_short()) Memory::release(peers_.arrived, count_ + 1);
@@ -202,7 +207,7 @@ class ChunkTransfer {
       });
     } else {
       ok = all(await([&] { return Memory::acquire(own_.arrived) > count_; }));
-      if (ok && address == kUnmapped) Warp::template copy<true, false>(data, own_.slots[slot()], bytes);
+      if (ok && address == kUnmapped) Warp::template copy<true, false>(data, slots_.at[slot()], bytes);
       if (address != kUnmapped && leads()) {
         if (!ok) Warp::await_sender(batch_, own_, count_);
         unpin<Memory>(batch_.segments, item.ref, address);
@@ -277,6 +282,7 @@ class ChunkTransfer {
   const Label& label_;
   MessageLane& own_;
   MessageLane& peers_;
+  MessageSlots& slots_;
   bool failed_before_;
   std::uint64_t count_;
 };

@@ -24,6 +24,7 @@ struct Plan {
   std::size_t portion_bytes = 0;       // what one rank works on under Direct, of a share that all have
   bool may_run_direct = false;         // in place of Stream
   std::uint8_t lanes_per_row = 1;      // see Fusion::row_bytes
+  std::uint8_t first_lane = 0;         // see lane_sharing.hpp
 
   // For an alltoallv.
 
@@ -105,25 +106,31 @@ inline Plan plan_alltoallv(const Call& call, const Layout& layout, const Tuning&
             .chunk_bytes = static_cast<std::uint32_t>(std::min<std::size_t>(share, layout.flash_box)),
             .slice_bytes = 0,  // this rank's own
             .long_slice_bytes = std::min(limits.longest, 2 * limits.shortest),
-            .may_run_direct = tuning.thresholds.never_direct != kAny};
+            .may_run_direct = tuning.thresholds.never_direct != kAny && tuning.suits_direct(Collective::kAlltoallv)};
   for (const Range& part : call.parts) plan.slice_bytes = std::max(plan.slice_bytes, plan.share_if_short(part.bytes));
   return plan;
 }
 
-inline Plan choose_plan(const Call& call, const Layout& layout, const Tuning& tuning) {
+inline Plan choose_plan(const Call& call, const Layout& layout, const Tuning& tuning, std::size_t most_lanes = kAny) {
+  const std::size_t flash_lanes = std::min<std::size_t>(tuning.flash_lanes, most_lanes);
   const std::size_t bytes = call.bytes();
   const Collective collective = call.fingerprint.collective;
+  const bool may_run_direct =
+      call.algorithm == Algorithm::kAuto && bytes > tuning.thresholds.never_direct && tuning.suits_direct(collective);
+  const std::size_t direct_lanes = may_run_direct ? tuning.direct_lanes[static_cast<int>(collective)] : 0;
+  const std::size_t stream_lanes =
+      std::min<std::size_t>({layout.lanes, most_lanes, std::max<std::size_t>(tuning.stream_lanes, direct_lanes)});
   const bool can_relay = collective == Collective::kAllreduce || collective == Collective::kReduce ||
                          (collective == Collective::kBroadcast && layout.ranks > 1);
   const Slices limits = tuning.slices[static_cast<int>(collective)];
   const auto flash_capacity = [&](bool two_hops) {
-    return std::size_t{tuning.flash_lanes} * layout.flash_box * slices(call, layout, two_hops);
+    return flash_lanes * layout.flash_box * slices(call, layout, two_hops);
   };
   const auto spread = [&](Wire wire, bool two_hops) {
     const std::size_t lanes =
         wire == Wire::kFlash
-            ? std::min<std::size_t>(divide_up(bytes, std::min(kFlashLaneBytes, layout.flash_box)), tuning.flash_lanes)
-            : std::min<std::size_t>(divide_up(bytes, tuning.stream_lane_bytes), layout.lanes);
+            ? std::min<std::size_t>(divide_up(bytes, std::min(kFlashLaneBytes, layout.flash_box)), flash_lanes)
+            : std::min<std::size_t>(divide_up(bytes, tuning.stream_lane_bytes), stream_lanes);
     return (call.fusion.row_bytes != 0 ? split_rows : split)(call, layout, wire, two_hops,
                                                              std::max<std::size_t>(lanes, 1), limits);
   };
@@ -149,7 +156,7 @@ inline Plan choose_plan(const Call& call, const Layout& layout, const Tuning& tu
     if (const Plan plan = spread(Wire::kFlash, two_hops); plan.chunks == 1) return plan;
   }
   Plan plan = spread(Wire::kStream, relays && bytes > upto.stream_one_hop);
-  if (bytes > upto.never_direct) allow_direct(plan, collective, layout.ranks);
+  if (may_run_direct) allow_direct(plan, collective, layout.ranks);
   return plan;
 }
 

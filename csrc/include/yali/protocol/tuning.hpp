@@ -19,6 +19,18 @@ inline constexpr std::uint32_t kLongestFlashShare = 32 * kKiB;  // of one lane o
 
 inline constexpr std::uint32_t kShortestStreamBox = 8 * kKiB;  // on a GPU
 
+inline constexpr std::uint32_t kMostGpuLanes = 64;
+inline constexpr std::uint32_t kMostLanesOnLinks = 42;
+
+/// What one GPU lane has asked for before it waits for the first answer.
+inline constexpr std::uint32_t kLoadsInFlight = 32 * kKiB;
+/// What fills 450 GB/s over a round trip of 3 us.
+inline constexpr std::size_t kLinkWindow = 1'350'000;
+
+/// In a batch, a call takes one more lane for each so many bytes at the latest, and costs a lane about so many more.
+inline constexpr std::size_t kLongestBatchShare = 256 * kKiB;
+inline constexpr std::size_t kCallOverhead = 32 * kKiB;
+
 /// A Flash call takes one more lane for each so many bytes, until it has them all.
 inline constexpr std::uint32_t kFlashLaneBytes = 2 * kKiB;
 
@@ -71,6 +83,13 @@ struct Tuning {
   // Over links a root must not send the message once per peer. In shared memory it writes it once for all.
   bool relays_broadcast;
   std::array<Slices, kCollectives> slices;
+  std::uint32_t stream_lanes = ~0U;                          // the most that Stream takes...
+  std::array<std::uint8_t, kCollectives> direct_lanes = {};  // ...unless Direct needs more to fill a link
+
+  /// Where it would need too many, Stream is faster, since it only writes.
+  [[nodiscard]] bool suits_direct(Collective collective) const {
+    return direct_lanes[static_cast<int>(collective)] <= kMostLanesOnLinks;
+  }
 
   void set_slices(std::initializer_list<Collective> collectives, Slices limits) {
     for (const Collective collective : collectives) slices[static_cast<int>(collective)] = limits;
@@ -116,18 +135,36 @@ struct GpuBudget {
   }
 };
 
+/// How many lanes it takes for Direct's loads to keep the busiest link full.
+inline std::uint8_t lanes_to_fill_link(Collective collective, std::uint32_t ranks) {
+  if (gathers(collective) || ranks == 1) return 0;  // they only write
+  // A reduction's loads are spread over a tree, in which this rank and absent ones have their places.
+  const std::size_t places = reduces(collective) ? std::bit_ceil(ranks) : ranks;
+  const bool all_read_the_root = collective == Collective::kBroadcast || collective == Collective::kScatter;
+  const std::size_t loaded = kLoadsInFlight * (ranks - 1) / (all_read_the_root ? 1 : places);
+  // In these, writes make up half of the link's bytes.
+  const bool also_writes = writes_to_peers(collective) && (collective != Collective::kBroadcast || ranks == 2);
+  return divide_up(kLinkWindow, also_writes ? 2 * loaded : loaded);
+}
+
 inline Setting device_setting(std::uint32_t ranks, const GpuBudget& gpu) {
   const std::uint32_t boxes = std::bit_ceil(std::max(ranks, 2U));
-  const std::uint32_t wanted = gpu.shared ? std::min(64U, 132 / ranks) : std::min(32U, gpu.multiprocessors / 4);
-  const std::uint32_t lanes = std::max(1U, std::min(gpu.blocks_per_call(), wanted));
+  const auto within_budget = [&](std::uint32_t on_links) {
+    return std::max(1U, std::min(gpu.blocks_per_call(), gpu.shared ? std::min(kMostGpuLanes, 132 / ranks) : on_links));
+  };
+  const std::uint32_t lanes = within_budget(std::min(32U, gpu.multiprocessors / 4));
   const auto& row = kGpuThresholds[std::countr_zero(boxes) - 1];
   Tuning tuning{.thresholds = gpu.shared ? row.shared_gpu : row.nvlink,
                 .flash_lanes = lanes,
                 .stream_lane_bytes = 4 * kKiB,
                 .relays_broadcast = true,
-                .slices = {}};
+                .slices = {},
+                .stream_lanes = lanes};
 
   if (ranks == 1 || gpu.config.zero_copy_mb == 0) tuning.thresholds.never_direct = kAny;
+
+  for (int each = 0; each < kCollectives && !gpu.shared; ++each)
+    tuning.direct_lanes[each] = lanes_to_fill_link(static_cast<Collective>(each), ranks);
 
   // Over a link a chunk must outlast the round trip of its signal.
   const std::uint32_t box = gpu.shared ? 48 * kKiB : 128 * kKiB / boxes;
@@ -143,18 +180,18 @@ inline Setting device_setting(std::uint32_t ranks, const GpuBudget& gpu) {
     tuning.set_slices({Collective::kGather}, {32 * kKiB, 32 * kKiB});
   }
   return {{.ranks = ranks,
-           .lanes = lanes,
+           .lanes = within_budget(std::min(kMostLanesOnLinks, gpu.multiprocessors / 3)),
            .flash_box = std::min(kLongestFlashShare / boxes, gpu.shared ? 8 * kKiB : 16 * kKiB),
            .stream_box = box},
           tuning,
           gpu.most_waiting_blocks()};
 }
 
-/// For workspaces in host memory. About 32 lanes with chunks of 64 KiB fill a GPU's link, and more only slow it.
+/// For workspaces that lie across PCIe. About 32 lanes with chunks of 64 KiB fill a GPU's link, and more only slow it.
 inline Setting pcie_setting(std::uint32_t ranks, const GpuBudget& gpu) {
   const auto [on_gpu, tuned, most_waiting] = device_setting(ranks, gpu);
   const std::uint32_t boxes = std::bit_ceil(std::max(ranks, 2U));
-  const std::uint32_t lanes = std::min(on_gpu.lanes, gpu.shared ? 32 / boxes : 32);
+  const std::uint32_t lanes = std::min(tuned.stream_lanes, gpu.shared ? 32 / boxes : 32);
   const std::uint32_t box = kShortestStreamBox * kMaxDeviceRanks / boxes;
   Tuning tuning = tuned;
   tuning.thresholds = kGpuThresholds[std::countr_zero(boxes) - 1].host_memory;

@@ -53,6 +53,16 @@ YALI_SHARED Vote read_vote(const Link& link, int peer, std::uint64_t (&addresses
   return addresses[kSend] == kUnmapped ? Vote::kNo : Vote::kYes;
 }
 
+/// In a call with parts, the one side whose parts the peers touch.
+YALI_SHARED int exposed_side(Collective collective) { return gathers(collective) ? kRecv : kSend; }
+
+/// For the buffer, or the part of it, that `peer` gets on that side.
+YALI_SHARED SegmentRef segment_for(const Link& link, int side, int peer) {
+  const Collective collective = link.task->fingerprint.collective;
+  if (!has_parts(collective)) return link.local->segment_refs[side];
+  return side == exposed_side(collective) ? link.local->segment_refs[peer] : SegmentRef::as_it_is();
+}
+
 /// It needs no sequence number, so a GPU does it while the previous kernel ends. A barrier must follow.
 template <class Lane>
 YALI_SHARED void pin_buffers(Lane& lane, const Range* parts) {
@@ -66,7 +76,8 @@ YALI_SHARED void pin_buffers(Lane& lane, const Range* parts) {
     if (rank == link.rank()) {
       addresses.sent[side][rank] = addresses.received[side][rank] = reinterpret_cast<std::uint64_t>(buffer);
     } else {
-      addresses.sent[side][rank] = pin<typename Lane::Memory>(local.segments, local.segment_refs[side], rank, buffer);
+      addresses.sent[side][rank] =
+          pin<typename Lane::Memory>(local.segments, segment_for(link, side, rank), rank, buffer);
     }
     return addresses.sent[side][rank] != kUnmapped;
   });
@@ -77,7 +88,7 @@ YALI_SHARED void unpin_buffers(Lane& lane) {
   const RankArguments& local = *lane.link.local;
   lane.each_address([&](int side, int rank) {
     if (rank == local.rank) return;
-    unpin<typename Lane::Memory>(local.segments, local.segment_refs[side], lane.addresses().sent[side][rank]);
+    unpin<typename Lane::Memory>(local.segments, segment_for(lane.link, side, rank), lane.addresses().sent[side][rank]);
   });
 }
 
@@ -141,7 +152,7 @@ YALI_SHARED bool run_if_all_agree(Lane& lane, Work work) {
         [&] { return Memory::acquire(access(peer, link.rank())) == link.flagged(kFinished) ? 0 : rank_bit(peer); });
   });
   if (!lane.sync()) lane.await_writers();
-  if (link.lane == 0 && starts && link.local->segments != nullptr) {
+  if (link.index() == 0 && starts && link.local->segments != nullptr) {
     lane.once([&] { Memory::add(link.local->segments->direct_calls, 1); });
   }
   return true;

@@ -49,6 +49,8 @@ inline constexpr Plan kPlanKinds[] = {{Wire::kFlash, false, false, 0, 0, 0, 0},
                                       {Wire::kFlash, true, false, 0, 0, 0, 0},
                                       {Wire::kStream, true, false, 0, 0, 0, 0}};
 
+class CallBatch;
+
 using Kernel = void (*)(Launch);
 
 /// The host reaches the kernels only through this, so it needs no nvcc. kernels.cuh describes them.
@@ -56,6 +58,7 @@ struct KernelTable {
   Kernel (*collective)(const Fingerprint&, const Plan&);
   Kernel gate;
   void (*mixed)(MixedLaunch);
+  void (*batch)(CallBatch);
   void (*messages)(MessageBatch);
   void (*mark)(Workspaces, std::size_t, std::uint64_t);
   void (*relay)(Workspaces, const HostFlags*, std::uint64_t);

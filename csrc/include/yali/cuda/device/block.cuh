@@ -146,18 +146,6 @@ class Block {
     return (skip == kNobody || link.peer(turn) != skip) && (only == kNobody || link.peer(turn) == only);
   }
 
-  /// Calls body with the smallest of the compiled tree widths that holds all ranks.
-  template <class Body>
-  __device__ __forceinline__ void with_width(Body body) {
-    if (link.ranks() <= 2) {
-      body(std::integral_constant<int, 2>{});
-    } else if (link.ranks() <= 4) {
-      body(std::integral_constant<int, 4>{});
-    } else {
-      body(std::integral_constant<int, kMaxDeviceRanks>{});
-    }
-  }
-
   /// Calls body(index) for each index below `count`, spread over the movers. Index i is always the same thread's.
   template <class Body>
   __device__ __forceinline__ void each_index(std::uint32_t count, std::uint32_t stride, Body body) {

@@ -46,29 +46,32 @@ class DirectLane : public StreamLane<Reducer> {
   }
 
   __device__ __forceinline__ void combine(Range range, std::uint32_t to) {
-    this->with_width([&](auto width) {
-      constexpr int kWidth = decltype(width)::value;
-      constexpr int kBatch = kInFlight / kWidth;
-      const ReduceArguments arguments = this->reduce_arguments();
-      each_batch<kBatch>(range, [&](std::size_t offset, std::uint32_t count) {
-        Vector results[kBatch];
-        reduce_vectors<Reducer, kWidth>(results, arguments, [&](int rank, int i) {
-          return load(addresses().input(rank) + offset, i, count, rank < link.ranks(), /*evict_early=*/true);
+    const ReduceArguments arguments = this->reduce_arguments();
+    if constexpr (kHasOwnLoops<Reducer>) {
+      if (is_aligned(range, all_ranks(link), to)) {
+        return with_width(link.ranks(), [&](auto width) {
+          constexpr int kWidth = decltype(width)::value;
+          constexpr int kBatch = kInFlight / kWidth;
+          each_batch<kBatch>(range, [&](std::size_t offset, std::uint32_t count) {
+            Vector results[kBatch];
+            reduce_vectors<Reducer, kWidth>(results, arguments, [&](int rank, int i) {
+              return load(addresses().input(rank) + offset, i, count, rank < link.ranks(), /*evict_early=*/true);
+            });
+            deliver<kWidth>(results, offset, count, to);
+          });
         });
-        deliver<kWidth>(results, offset, count, to);
-      });
-    });
-    each_last_word(range, to, [&](std::size_t offset, std::uint32_t bytes) {
-      AllWords words{};
-#pragma unroll
-      for (int rank = 0; rank < kMaxDeviceRanks; ++rank) {
-        if (rank < link.ranks()) words.at[rank] = load_bytes(addresses().input(rank) + offset, bytes);
       }
-      return Reducer::reduce(words.at, this->reduce_arguments());
-    });
+    }
+    const std::uint64_t* inputs = addresses().received[kSend];
+    run_pass<Reducer>(pass_from(inputs, range, to, head_in(inputs[0], range, element_bytes(arguments.type))),
+                      arguments);
   }
 
   __device__ __forceinline__ void fan_out(int source, Range range, std::uint32_t to) {
+    if (!is_aligned(range, 1U << source, to)) {
+      const std::uint8_t head = head_in(addresses().received[kRecv][link.peer(1)], range, 1);
+      return run_pass<void>(pass_from(&addresses().received[kSend][source], range, to, head), {.ranks = 1});
+    }
     const std::byte* from = addresses().input(source);
     each_batch<kInFlight>(range, [&](std::size_t offset, std::uint32_t count) {
       Vector vectors[kInFlight];
@@ -76,8 +79,6 @@ class DirectLane : public StreamLane<Reducer> {
       for (int i = 0; i < kInFlight; ++i) vectors[i] = load(from + offset, i, count, true, /*evict_early=*/false);
       deliver<1>(vectors, offset, count, to);
     });
-    each_last_word(range, to,
-                   [&](std::size_t offset, std::uint32_t bytes) { return load_bytes(from + offset, bytes); });
   }
 
   /// Deals tiles to the mover warps, moves first, so that all links are busy at once.
@@ -103,11 +104,29 @@ class DirectLane : public StreamLane<Reducer> {
  private:
   static constexpr std::uint32_t kRow = kMovers * sizeof(Vector);
 
+  /// Whether the range is whole vectors in the inputs and outputs that have a bit.
+  static __device__ __forceinline__ bool is_aligned(Range range, std::uint32_t from, std::uint32_t to) {
+    const std::uint32_t index = thread_index() % (2 * kMaxDeviceRanks);
+    const std::uint64_t start = addresses().received[index / kMaxDeviceRanks][index % kMaxDeviceRanks] + range.offset;
+    const std::uint32_t uneven = __ballot_sync(~0U, static_cast<int>(misalignment(start, range.bytes) != 0));
+    return (uneven & (to << kMaxDeviceRanks | from)) == 0;
+  }
+
+  __device__ __forceinline__ Pass pass_from(const std::uint64_t* inputs, Range range, std::uint32_t to,
+                                            std::uint8_t head) const {
+    return {inputs,
+            addresses().received[kRecv],
+            range,
+            static_cast<std::uint8_t>(to),
+            static_cast<std::uint8_t>(link.rank()),
+            head};
+  }
+
   /// Calls body(the offset of this thread's first vector, how many of the batch it has). They are a row apart.
   template <int kBatch, class Body>
   static __device__ __forceinline__ void each_batch(Range range, Body body) {
     if (thread_index() >= kMovers) return;
-    const std::size_t end = range.offset + range.bytes / sizeof(Vector) * sizeof(Vector);
+    const std::size_t end = range.offset + range.bytes;
 #pragma unroll 1
     for (std::size_t offset = range.offset + thread_index() * sizeof(Vector); offset < end; offset += kBatch * kRow) {
       body(offset,
@@ -133,19 +152,6 @@ class DirectLane : public StreamLane<Reducer> {
       for (int i = 0; i < kBatch; ++i) {
         if (i < count) UserMemory::store(reinterpret_cast<Vector*>(first + i * kRow), vectors[i]);
       }
-    }
-  }
-
-  /// Writes word_of(offset, bytes) for the one or two words after the range's last whole vector.
-  template <class WordOf>
-  __device__ __forceinline__ void each_last_word(Range range, std::uint32_t to, WordOf word_of) {
-    const std::size_t whole = range.bytes / sizeof(Vector) * sizeof(Vector);
-    const Piece last = range.cut(whole + thread_index() * kPacketData, kPacketData);
-    if (last.bytes == 0) return;
-    const std::uint64_t word = word_of(last.offset, last.bytes);
-#pragma unroll 1
-    for (int rank = 0; rank < link.ranks(); ++rank) {
-      if ((to >> rank & 1) != 0) store_bytes(addresses().output(rank) + last.offset, last.bytes, word);
     }
   }
 };

@@ -3,23 +3,10 @@
 
 #include "yali/cuda/device/block.cuh"
 #include "yali/cuda/device/reduce.cuh"
+#include "yali/cuda/device/vectors.cuh"
 #include "yali/protocol/lane.hpp"
 
 namespace yali::detail::cuda {
-
-inline __device__ __noinline__ std::uint64_t load_bytes(const std::byte* at, std::uint32_t bytes) {
-  std::uint64_t word = 0;
-#pragma unroll
-  for (std::uint32_t i = 0; i < kPacketData; ++i) word |= i < bytes ? static_cast<std::uint64_t>(at[i]) << 8 * i : 0;
-  return word;
-}
-
-inline __device__ __noinline__ void store_bytes(std::byte* at, std::uint32_t bytes, std::uint64_t word) {
-#pragma unroll
-  for (std::uint32_t i = 0; i < kPacketData; ++i) {
-    if (i < bytes) at[i] = static_cast<std::byte>(word >> 8 * i);
-  }
-}
 
 __device__ __forceinline__ bool is_whole_word(const std::byte* at, std::uint32_t bytes) {
   return bytes >= kPacketData && reinterpret_cast<std::uintptr_t>(at) % kPacketData == 0;
@@ -93,7 +80,7 @@ class FlashLane : public Block {
 
   __device__ __forceinline__ void reduce(FlashBoxes boxes, const std::byte* own, std::byte* to, std::uint32_t bytes,
                                          bool /*shared*/, const FlashBoxes* onward, int only) {
-    with_width([&](auto width) {
+    with_width(link.ranks(), [&](auto width) {
       constexpr int kWidth = decltype(width)::value;
       each_word(bytes, [&](std::uint32_t index) {
         const std::uint64_t mine = load_word(own, bytes, index);

@@ -1,7 +1,7 @@
 // Compiles Yali's own kernels, and says which one runs a collective.
 #pragma once
 
-#include "yali/cuda/device/kernels.cuh"
+#include "yali/cuda/device/batch_kernel.cuh"
 #include "yali/cuda/device/message_kernel.cuh"
 
 namespace yali::detail::cuda {
@@ -29,11 +29,11 @@ inline Kernel choose_kernel(const Fingerprint& call, const Plan& plan) {
 
 /// Registers all that it can lead to.
 inline KernelTable make_kernel_table() {
-  const KernelTable table{choose_kernel,  gate_kernel<>,      mixed_kernel<>, message_kernel<>, mark_kernel<>,
-                          relay_kernel<>, path_test_kernel<>, pack_kernel<>,  scale_kernel<>};
+  const KernelTable table{choose_kernel, gate_kernel<>,  mixed_kernel<>,     batch_kernel<>, message_kernel<>,
+                          mark_kernel<>, relay_kernel<>, path_test_kernel<>, pack_kernel<>,  scale_kernel<>};
   KernelRegistry::add(false, table.gate, table.messages, table.mark, table.relay, table.path_test, table.pack,
                       table.scale);
-  KernelRegistry::add(true, table.mixed);
+  KernelRegistry::add(true, table.mixed, table.batch);
   for (int collective = 0; collective < kCollectives; ++collective) {
     for (int type = 0; type <= static_cast<int>(DataType::kBool); ++type) {
       const Fingerprint call{.collective = static_cast<Collective>(collective), .type = static_cast<DataType>(type)};

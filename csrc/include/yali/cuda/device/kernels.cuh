@@ -86,9 +86,14 @@ __device__ __forceinline__ void reduce_either_way(Lane& lane, const Launch& laun
 }
 
 template <class Lane, Serves kServes = Serves::kAnyReduction>
+__device__ __forceinline__ void run_reduction(const Launch& launch) {
+  run_lane<Lane>(launch, [&](Lane& lane) { reduce_either_way<kServes>(lane, launch); });
+}
+
+template <class Lane, Serves kServes = Serves::kAnyReduction>
 __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
     reduce_kernel(const __grid_constant__ Launch launch) {
-  run_lane<Lane>(launch, [&](Lane& lane) { reduce_either_way<kServes>(lane, launch); });
+  run_reduction<Lane, kServes>(launch);
 }
 
 /// The lane of an alltoallv, which starts with Flash and may go on with Stream.

@@ -5,6 +5,11 @@
 
 namespace yali::detail::cuda {
 
+template <class T, int kCount>
+struct Values {
+  T at[kCount];
+};
+
 /// Accesses to words that other ranks or the host touch. They have system scope: a narrower one would
 /// pass every test on one GPU and fail between two.
 struct Memory {
@@ -118,6 +123,19 @@ struct Math {
   YALI_ROUNDED(divide, "div")
 #undef YALI_ROUNDED
 
+#if __CUDA_ARCH__ >= 800
+  /// As extreme() in protocol/arithmetic.hpp.
+  template <bool kMax>
+  static __device__ __forceinline__ float extreme(float a, float b) {
+    if constexpr (kMax) {
+      asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    } else {
+      asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    }
+    return a;
+  }
+#endif
+
   static __device__ __forceinline__ float inverse_root(float value) {
     asm("rsqrt.approx.f32 %0, %0;" : "+f"(value));
     return value;
@@ -129,6 +147,27 @@ struct Math {
     return rounded;
   }
 };
+
+#if __CUDA_ARCH__ >= 890
+/// The bits of the same value as a float16.
+__device__ __forceinline__ std::uint16_t half_of_e4m3(std::uint16_t bits) {
+  std::uint32_t pair = 0;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bits));
+  return static_cast<std::uint16_t>(pair);
+}
+
+/// Two float8s. Unlike Float8::nearest, it makes an infinity finite.
+template <bool kE5M2>
+__device__ __forceinline__ std::uint16_t saturated_pair(float low, float high) {
+  std::uint16_t pair = 0;
+  if constexpr (kE5M2) {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+#endif
 
 /// Loads 16 bytes through the L2 cache, or gives zeros. It is one instruction whatever the two conditions are.
 __device__ __forceinline__ ulonglong2 load_if(bool wanted, const ulonglong2* at, [[maybe_unused]] bool evict_early) {
@@ -168,6 +207,12 @@ __device__ __forceinline__ std::uint32_t thread_index() {
   std::uint32_t index = 0;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   return index;
+}
+
+/// The same for any value.
+__device__ __forceinline__ int unhoisted(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
 /// A barrier like __syncthreads_and, but threads may reach it at different places in the code.

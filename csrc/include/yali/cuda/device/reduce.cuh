@@ -16,10 +16,32 @@ struct ReduceArguments {
   const double* factors;
 };
 
-template <class T, int kCount>
-struct Values {
-  T at[kCount];
-};
+/// Each type's width as a hexadecimal digit, which spares a kernel a table in memory.
+inline constexpr std::uint64_t kWidthDigits = [] {
+  std::uint64_t digits = 0;
+  for (int each = 0; each <= static_cast<int>(DataType::kBool); ++each)
+    digits |= std::uint64_t{type_info(static_cast<DataType>(each)).bytes} << 4 * each;
+  return digits;
+}();
+
+__device__ __forceinline__ std::uint32_t element_bytes(DataType type) {
+  return kWidthDigits >> 4 * static_cast<int>(type) & 0xf;
+}
+
+/// The smallest of the compiled tree widths that holds so many ranks.
+__device__ __forceinline__ int width_for(int ranks) { return ranks <= 2 ? 2 : ranks <= 4 ? 4 : kMaxDeviceRanks; }
+
+/// Calls body with that width as a constant.
+template <class Body>
+__device__ __forceinline__ void with_width(int ranks, Body body) {
+  if (ranks <= 2) {
+    body(std::integral_constant<int, 2>{});
+  } else if (ranks <= 4) {
+    body(std::integral_constant<int, 4>{});
+  } else {
+    body(std::integral_constant<int, kMaxDeviceRanks>{});
+  }
+}
 
 /// The type that Yali computes a program's T as.
 template <class T>
@@ -32,11 +54,30 @@ __device__ __forceinline__ Sum widen(T value) {
     return __half2float(__ushort_as_half(value.bits));
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     return __uint_as_float(std::uint32_t{value.bits} << 16);
-  } else if constexpr (kIsFloat8<T>) {
+  } else if constexpr (std::is_same_v<T, Float8E5M2>) {
+    return widen<Sum>(Float16{static_cast<std::uint16_t>(value.bits << 8)});
+  } else if constexpr (std::is_same_v<T, Float8E4M3>) {
+#if __CUDA_ARCH__ >= 890
+    return widen<Sum>(Float16{half_of_e4m3(value.bits)});
+#else
     return value.template widened<Math>();
+#endif
   } else {
     return value;
   }
+}
+
+template <class T>
+__device__ __forceinline__ std::uint32_t float8_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  // The code after the largest number's is infinity's.
+  const auto beyond = [](float value) {
+    return T::kHasInfinity && __float_as_uint(value) << 1 == T::kWideInfinity << 1 ? 1U : 0U;
+  };
+  return saturated_pair<T::kHasInfinity>(low, high) + beyond(low) + (beyond(high) << 8);
+#else
+  return T::nearest(high).bits << 8 | T::nearest(low).bits;
+#endif
 }
 
 template <class T, class Sum, int kCount>
@@ -44,7 +85,7 @@ __device__ __forceinline__ std::uint64_t narrow(const Values<Sum, kCount>& sums)
   if constexpr (kIsFloat8<T>) {
     std::uint64_t word = 0;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) word |= std::uint64_t{T::nearest(sums.at[i]).bits} << 8 * i;
+    for (int i = 0; i < kCount; i += 2) word |= std::uint64_t{float8_pair<T>(sums.at[i], sums.at[i + 1])} << 8 * i;
     return word;
   } else if constexpr (kIsNarrowFloat<T>) {
     const auto pair = [&](int i) -> std::uint64_t {
@@ -63,51 +104,70 @@ __device__ __forceinline__ std::uint64_t narrow(const Values<Sum, kCount>& sums)
   }
 }
 
-/// The subtree of the `kSpan` ranks from `kFirst`, leaving out those that the group does not have.
-template <class Reduction, bool kMayScale, int kFirst, int kSpan, int kWidth>
-__device__ __forceinline__ auto fold(const std::uint64_t (&words)[kWidth], const ReduceArguments& arguments) {
+/// What a rank's word adds to the tree.
+template <class Reduction, bool kMayScale>
+__device__ __forceinline__ auto leaf(std::uint64_t word, int rank, const ReduceArguments& arguments) {
   using T = typename Reduction::Element;
   using Sum = typename Reduction::Sum;
   constexpr int kCount = sizeof(std::uint64_t) / sizeof(T);
+  const auto elements = bits_as<Values<T, kCount>>(word);
   Values<Sum, kCount> sums;
-  if constexpr (kSpan == 1) {
-    const auto elements = bits_as<Values<T, kCount>>(words[kFirst]);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) sums.at[i] = widen<Sum>(elements.at[i]);
-    if constexpr (kMayScale && std::is_floating_point_v<Sum> && Reduction::kOp == Op::kSum) {
-      if (arguments.op == Op::kPremulSum) {
-        const double given = arguments.factors[kFirst];
-        const auto factor = static_cast<Sum>(sizeof(Sum) == 4 ? Sum{Math::to_float(given)} : static_cast<Sum>(given));
+  for (int i = 0; i < kCount; ++i) sums.at[i] = widen<Sum>(elements.at[i]);
+  if constexpr (kMayScale && std::is_floating_point_v<Sum> && Reduction::kOp == Op::kSum) {
+    if (arguments.op == Op::kPremulSum) {
+      const double given = arguments.factors[rank];
+      const auto factor = static_cast<Sum>(sizeof(Sum) == 4 ? Sum{Math::to_float(given)} : static_cast<Sum>(given));
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) sums.at[i] = Math::multiply(sums.at[i], factor);
-      }
-    }
-  } else {
-    sums = fold<Reduction, kMayScale, kFirst, kSpan / 2>(words, arguments);
-    if (kFirst + kSpan / 2 < arguments.ranks) {
-      const auto right = fold<Reduction, kMayScale, kFirst + kSpan / 2, kSpan / 2>(words, arguments);
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) sums.at[i] = combine<Reduction::kOp, Math>(sums.at[i], right.at[i]);
+      for (int i = 0; i < kCount; ++i) sums.at[i] = Math::multiply(sums.at[i], factor);
     }
   }
   return sums;
 }
 
-/// What follows the tree: an average's division, and the one rounding.
-template <class Reduction, int kWidth, class Sum, int kCount>
-__device__ __forceinline__ std::uint64_t conclude(Values<Sum, kCount> sums, const ReduceArguments& arguments) {
-  if constexpr (std::is_floating_point_v<Sum> && Reduction::kOp == Op::kSum) {
-    if (arguments.op == Op::kAvg && arguments.ranks == kWidth) {
-      // The reciprocal of a power of two is exact.
+template <class Reduction, class Sum, int kCount>
+__device__ __forceinline__ void absorb(Values<Sum, kCount>& left, const Values<Sum, kCount>& right) {
 #pragma unroll
-      for (Sum& sum : sums.at) sum = Math::multiply(sum, Sum{1} / kWidth);
+  for (int i = 0; i < kCount; ++i) left.at[i] = combine<Reduction::kOp, Math>(left.at[i], right.at[i]);
+}
+
+/// The subtree of the `kSpan` ranks from `kFirst`, leaving out those that the group does not have.
+template <class Reduction, bool kMayScale, int kFirst, int kSpan, int kWidth>
+__device__ __forceinline__ auto fold(const std::uint64_t (&words)[kWidth], const ReduceArguments& arguments) {
+  if constexpr (kSpan == 1) {
+    return leaf<Reduction, kMayScale>(words[kFirst], kFirst, arguments);
+  } else {
+    auto sums = fold<Reduction, kMayScale, kFirst, kSpan / 2>(words, arguments);
+    if (kFirst + kSpan / 2 < arguments.ranks)
+      absorb<Reduction>(sums, fold<Reduction, kMayScale, kFirst + kSpan / 2, kSpan / 2>(words, arguments));
+    return sums;
+  }
+}
+
+/// Rounded towards zero. A GPU has no instruction that divides integers, and a shift does for most groups.
+template <class Sum>
+__device__ __forceinline__ Sum quotient(Sum sum, int ranks) {
+  if ((ranks & (ranks - 1)) != 0) return sum / static_cast<Sum>(ranks);
+  return (sum + (std::is_signed_v<Sum> && static_cast<std::make_signed_t<Sum>>(sum) < 0 ? ranks - 1 : 0)) >>
+         (__ffs(ranks) - 1);
+}
+
+/// What follows the tree: an average's division, and the one rounding.
+template <class Reduction, class Sum, int kCount>
+__device__ __forceinline__ std::uint64_t conclude(Values<Sum, kCount> sums, int width,
+                                                  const ReduceArguments& arguments) {
+  if constexpr (std::is_floating_point_v<Sum> && Reduction::kOp == Op::kSum) {
+    if (arguments.op == Op::kAvg && arguments.ranks == width) {
+      const Sum reciprocal = width == 2 ? Sum{0.5} : width == 4 ? Sum{0.25} : Sum{0.125};  // which is exact
+#pragma unroll
+      for (Sum& sum : sums.at) sum = Math::multiply(sum, reciprocal);
     } else if (arguments.op == Op::kAvg) {
 #pragma unroll
       for (Sum& sum : sums.at) sum = Math::divide(sum, static_cast<Sum>(arguments.ranks));
     }
   } else if constexpr (Reduction::kOp == Op::kAvg) {
 #pragma unroll
-    for (Sum& sum : sums.at) sum /= static_cast<Sum>(arguments.ranks);
+    for (Sum& sum : sums.at) sum = quotient(sum, arguments.ranks);
   }
   return narrow<typename Reduction::Element>(sums);
 }
@@ -115,16 +175,63 @@ __device__ __forceinline__ std::uint64_t conclude(Values<Sum, kCount> sums, cons
 template <class Reduction, bool kMayScale, int kWidth>
 __device__ __forceinline__ std::uint64_t reduce_words(const std::uint64_t (&words)[kWidth],
                                                       const ReduceArguments& arguments) {
-  return conclude<Reduction, kWidth>(fold<Reduction, kMayScale, 0, kWidth>(words, arguments), arguments);
+  return conclude<Reduction>(fold<Reduction, kMayScale, 0, kWidth>(words, arguments), kWidth, arguments);
+}
+
+/// Each `width` words in a row are one tree's, and its result replaces the first of them. One piece of code thus serves
+/// every width.
+template <class Reduction, bool kMayScale>
+__device__ __forceinline__ void reduce_trees(std::uint64_t (&words)[kMaxDeviceRanks], int width,
+                                             const ReduceArguments& arguments) {
+  const auto rank_at = [&](int index) { return index & (width - 1); };
+  const auto pair = [&](int index) {
+    auto sums = leaf<Reduction, kMayScale>(words[index], rank_at(index), arguments);
+    if (rank_at(index + 1) < arguments.ranks)
+      absorb<Reduction>(sums, leaf<Reduction, kMayScale>(words[index + 1], rank_at(index + 1), arguments));
+    return sums;
+  };
+  const auto join = [&](auto left, auto right, int right_index) {
+    if (rank_at(right_index) == 0) {
+      words[right_index] = conclude<Reduction>(right, width, arguments);
+    } else if (rank_at(right_index) < arguments.ranks) {
+      absorb<Reduction>(left, right);
+    }
+    return left;
+  };
+  const auto low = join(pair(0), pair(2), 2);
+  words[0] = conclude<Reduction>(join(low, join(pair(4), pair(6), 6), 4), width, arguments);
+}
+
+/// The same for vectors.
+template <class Reduction, bool kMayScale>
+__device__ __forceinline__ void reduce_in_place(ulonglong2 (&vectors)[kMaxDeviceRanks], int width,
+                                                const ReduceArguments& arguments) {
+  // The halves change places twice, which keeps this loop rolled and the code of some fifty reductions small.
+#pragma unroll 1
+  for (int half = 0; half < 2; ++half) {
+    std::uint64_t words[kMaxDeviceRanks];
+#pragma unroll
+    for (int i = 0; i < kMaxDeviceRanks; ++i) words[i] = vectors[i].x;
+    reduce_trees<Reduction, kMayScale>(words, width, arguments);
+#pragma unroll
+    for (int i = 0; i < kMaxDeviceRanks; ++i) vectors[i] = {vectors[i].y, i % 2 == 0 ? words[i] : vectors[i].y};
+  }
 }
 
 /// SUM and AVG of one float type: what training and inference spend their time in.
 template <class T>
 struct SumOf {
+  static constexpr bool kMayScale = false;
+
+  template <class Visit>
+  static __device__ __forceinline__ void visit(const ReduceArguments& /*arguments*/, Visit body) {
+    body(Reduction<T, Op::kSum>{});
+  }
+
   template <int kWidth>
   static __device__ __forceinline__ std::uint64_t reduce(const std::uint64_t (&words)[kWidth],
                                                          const ReduceArguments& arguments) {
-    return reduce_words<Reduction<T, Op::kSum>, false>(words, arguments);
+    return reduce_words<Reduction<T, Op::kSum>, kMayScale>(words, arguments);
   }
 };
 
@@ -136,8 +243,15 @@ inline __device__ __noinline__ std::uint64_t reduce_any(AllWords words, ReduceAr
   });
 }
 
-/// Every type and operator, chosen at run time in one function, so that the kernels stay few and small.
+/// Every type and operator, chosen at run time, so that the kernels stay few.
 struct AnyReduction {
+  static constexpr bool kMayScale = true;
+
+  template <class Visit>
+  static __device__ __forceinline__ void visit(const ReduceArguments& arguments, Visit body) {
+    visit_reduction<std::uint64_t>(arguments.type, arguments.op, body);
+  }
+
   template <int kWidth>
   static __device__ __forceinline__ std::uint64_t reduce(const std::uint64_t (&words)[kWidth],
                                                          const ReduceArguments& arguments) {

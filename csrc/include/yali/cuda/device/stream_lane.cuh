@@ -1,87 +1,15 @@
 // A block's primitives for Stream. They move 16 bytes at a time, with eight loads in flight per thread.
 #pragma once
 
+#include "yali/cuda/device/any_pass.cuh"
 #include "yali/cuda/device/block.cuh"
-#include "yali/cuda/device/reduce.cuh"
 #include "yali/protocol/lane.hpp"
 
 namespace yali::detail::cuda {
 
-using Vector = ulonglong2;
-inline constexpr int kInFlight = 8;
-
-/// The user's data passes once, so it is marked for early eviction. That leaves the L2 cache to the slots.
-struct UserMemory {
-  template <class Word>
-  static __device__ __forceinline__ Word load(const Word* at) {
-    return __ldcs(at);
-  }
-  template <class Word>
-  static __device__ __forceinline__ void store(Word* at, Word word) {
-    __stcs(at, word);
-  }
-};
-
-struct SlotMemory {
-  template <class Word>
-  static __device__ __forceinline__ Word load(const Word* at) {
-    return __ldcg(at);
-  }
-  template <class Word>
-  static __device__ __forceinline__ void store(Word* at, Word word) {
-    __stcg(at, word);
-  }
-};
-
-inline constexpr std::uint32_t kStreamTile = kInFlight * kWarp * sizeof(Vector);
-
-/// One warp copies `count` words, at most kInFlight per thread.
-template <class Word, class From, class To>
-__device__ __forceinline__ void copy_batch(Word* to, const Word* from, std::uint32_t count) {
-  const std::uint32_t first = thread_index() % kWarp;
-  Word words[kInFlight] = {};
-#pragma unroll
-  for (int i = 0; i < kInFlight; ++i) {
-    if (first + i * kWarp < count) words[i] = From::load(from + first + i * kWarp);
-  }
-#pragma unroll
-  for (int i = 0; i < kInFlight; ++i) {
-    if (first + i * kWarp < count) To::store(to + first + i * kWarp, words[i]);
-  }
-}
-
-template <class Word>
-__device__ __forceinline__ void copy_in_words(std::byte* to, const std::byte* from, std::uint32_t bytes) {
-  const std::uint32_t count = bytes / sizeof(Word);
-#pragma unroll 1
-  for (std::uint32_t done = 0; done < count; done += kInFlight * kWarp) {
-    copy_batch<Word, SlotMemory, SlotMemory>(reinterpret_cast<Word*>(to) + done,
-                                             reinterpret_cast<const Word*>(from) + done, count - done);
-  }
-}
-
-__device__ __forceinline__ std::uintptr_t misalignment(const void* a, const void* b, std::uint32_t bytes) {
-  return (reinterpret_cast<std::uintptr_t>(a) | reinterpret_cast<std::uintptr_t>(b) | bytes) % sizeof(Vector);
-}
-
-/// One warp copies in the widest words that the addresses and the length allow.
-inline __device__ __noinline__ void copy_unaligned(std::byte* to, const std::byte* from, std::uint32_t bytes) {
-  const std::uintptr_t low_bits = misalignment(to, from, bytes);
-  if (low_bits % 4 == 0) {
-    copy_in_words<std::uint32_t>(to, from, bytes);
-  } else if (low_bits % 2 == 0) {
-    copy_in_words<std::uint16_t>(to, from, bytes);
-  } else {
-    copy_in_words<std::uint8_t>(to, from, bytes);
-  }
-}
-
-template <class From, class To>
-__device__ __forceinline__ void copy_tile(std::byte* to, const std::byte* from, std::uint32_t bytes) {
-  if (misalignment(to, from, bytes) != 0) return copy_unaligned(to, from, bytes);
-  copy_batch<Vector, From, To>(reinterpret_cast<Vector*>(to), reinterpret_cast<const Vector*>(from),
-                               bytes / sizeof(Vector));
-}
+/// Whether Stream and Direct have loops of their own for it, which they take if everything is aligned.
+template <class Reducer>
+inline constexpr bool kHasOwnLoops = !std::is_same_v<Reducer, AnyReduction>;
 
 /// Result i is the reduction of load(rank, i) over the ranks. All loads are in flight together.
 template <class Reducer, int kWidth, int kBatch, class Load>
@@ -100,6 +28,11 @@ __device__ __forceinline__ void reduce_vectors(Vector (&results)[kBatch], const 
 #pragma unroll
   for (int i = 0; i < kBatch; ++i)
     results[i] = {Reducer::reduce(low[i], arguments), Reducer::reduce(high[i], arguments)};
+}
+
+__device__ __forceinline__ std::uint64_t* pass_addresses(std::uint32_t warp) {
+  __shared__ std::uint64_t lists[kBlockThreads / kWarp][2 * kMaxDeviceRanks];
+  return lists[warp];
 }
 
 template <class Reducer>
@@ -123,9 +56,7 @@ class StreamLane : public Block {
 
   __device__ __forceinline__ void share(StreamBoxes boxes, const std::byte* from, std::byte* keep, std::uint32_t bytes,
                                         int skip) {
-    in_vectors(boxes, from, keep, bytes, [&](const Vector* source, Vector* target, std::uint32_t count) {
-      spread(source, target, count, boxes, skip);
-    });
+    spread(from, keep, bytes, boxes, skip);
   }
 
   template <class PieceOf>
@@ -142,9 +73,16 @@ class StreamLane : public Block {
 
   __device__ __forceinline__ void reduce(StreamBoxes boxes, const std::byte* own, std::byte* to, std::uint32_t bytes,
                                          bool /*shared*/, const StreamBoxes* onward, int only) {
-    in_vectors(boxes, own, to, bytes, [&](const Vector* source, Vector* target, std::uint32_t count) {
-      with_width([&](auto width) { reduce_up_to<decltype(width)::value>(boxes, source, target, count, onward, only); });
-    });
+    if constexpr (kHasOwnLoops<Reducer>) {
+      if (misalignment(own, to, bytes) == 0) {
+        return with_width(link.ranks(), [&](auto width) {
+          reduce_up_to<decltype(width)::value>(boxes, reinterpret_cast<const Vector*>(own),
+                                               reinterpret_cast<Vector*>(to), bytes / sizeof(Vector), onward, only);
+        });
+      }
+    }
+    const auto input = [&](int rank) { return rank == link.rank() ? own : link.box(boxes, rank, link.rank()); };
+    run_pass<Reducer>(pass_between(input, to, bytes, onward, kNobody, only), reduce_arguments());
   }
 
   __device__ __forceinline__ void copy(std::byte* to, const std::byte* from, std::uint32_t bytes) {
@@ -157,38 +95,30 @@ class StreamLane : public Block {
 
   __device__ __forceinline__ void forward(StreamBoxes boxes, int sender, std::byte* to, std::uint32_t bytes,
                                           StreamBoxes onward) {
-    const auto* arrived = reinterpret_cast<const Vector*>(link.box(boxes, sender, link.rank()));
-    in_vectors(boxes, nullptr, to, bytes, [&](const Vector* /*source*/, Vector* target, std::uint32_t count) {
-      spread(arrived, target, count, onward, sender);
-    });
+    spread(link.box(boxes, sender, link.rank()), to, bytes, onward, sender);
   }
 
  private:
   static constexpr bool kOnlyMoves = std::is_void_v<Reducer>;
 
-  /// Runs body(source, target, vectors) on the user's buffers, either of which may be null. If they are
-  /// not whole aligned vectors, it runs on a copy in this rank's own box, which no peer uses.
-  template <class Body>
-  __device__ __forceinline__ void in_vectors(StreamBoxes boxes, const std::byte* from, std::byte* to,
-                                             std::uint32_t bytes, Body body) {
-    const bool staged = misalignment(from, to, bytes) != 0;
-    std::byte* stage = link.box(boxes, link.rank(), link.rank());
-    if (staged && from != nullptr) copy_unaligned_together(stage, from, bytes);
-    body(reinterpret_cast<const Vector*>(staged ? stage : from),
-         reinterpret_cast<Vector*>(staged && to != nullptr ? stage : to),
-         (bytes + sizeof(Vector) - 1) / sizeof(Vector));
-    if (staged && to != nullptr) copy_unaligned_together(to, stage, bytes);
-  }
-
-  static __device__ __forceinline__ void copy_unaligned_together(std::byte* to, const std::byte* from,
-                                                                 std::uint32_t bytes) {
-    constexpr std::uint32_t kPiece = 512;
-    __syncthreads();
-#pragma unroll 1
-    for (std::uint32_t done = thread_index() / kWarp * kPiece; done < bytes; done += kBlockThreads / kWarp * kPiece) {
-      copy_unaligned(to + done, from + done, lesser(kPiece, bytes - done));
+  /// From input(rank) to `to` and the peers' `onward` boxes, either of which may be null. Each warp lists those for
+  /// itself.
+  template <class Input>
+  __device__ __forceinline__ Pass pass_between(Input input, std::byte* to, std::uint32_t bytes,
+                                               const StreamBoxes* onward, int skip, int only) const {
+    std::uint64_t* list = pass_addresses(thread_index() / kWarp);
+    const auto rank = static_cast<int>(thread_index() % kWarp);
+    std::byte* output = nullptr;
+    __syncwarp();
+    if (rank < link.ranks()) {
+      const bool is_receiver = onward != nullptr && rank != skip && (only == kNobody || rank == only);
+      output = rank == link.rank() ? to : is_receiver ? link.box(*onward, link.rank(), rank) : nullptr;
+      list[rank] = reinterpret_cast<std::uint64_t>(input(rank));
+      list[kMaxDeviceRanks + rank] = reinterpret_cast<std::uint64_t>(output);
     }
-    __syncthreads();
+    __syncwarp();
+    const auto receivers = static_cast<std::uint8_t>(__ballot_sync(~0U, static_cast<int>(output != nullptr)));
+    return {list, list + kMaxDeviceRanks, {0, bytes}, receivers, static_cast<std::uint8_t>(link.rank() + 1), 0};
   }
 
   /// Calls body(i, index) for this thread's `kBatch` vectors from `first`.
@@ -217,8 +147,14 @@ class StreamLane : public Block {
                           [&](int i, std::uint32_t index) { UserMemory::store(target + index, vectors[i]); });
   }
 
-  __device__ __forceinline__ void spread(const Vector* source, Vector* target, std::uint32_t count, StreamBoxes onward,
+  __device__ __forceinline__ void spread(const std::byte* from, std::byte* to, std::uint32_t bytes, StreamBoxes onward,
                                          int skip) {
+    if (misalignment(from, to, bytes) != 0)
+      return run_pass<void>(pass_between([&](int /*rank*/) { return from; }, to, bytes, &onward, skip, kNobody),
+                            {.ranks = 1});
+    const auto* source = reinterpret_cast<const Vector*>(from);
+    auto* target = reinterpret_cast<Vector*>(to);
+    const std::uint32_t count = bytes / sizeof(Vector);
     constexpr int kBatch = kOnlyMoves ? kInFlight : kInFlight / 2;
     each_index(count, kBatch * kMovers, [&](std::uint32_t first) {
       Vector vectors[kBatch] = {};

@@ -30,7 +30,9 @@ struct Connection {
     Path& path = resources->memory;
     path.find(island, rendezvous, gpus, timeout, [&](Transport transport) {
       setting = (transport == Transport::kIpc ? device_setting : pcie_setting)(island.size(), budget);
-      return setting.layout.bytes();
+      Layout& layout = setting.layout;
+      if (transport == Transport::kPcie) layout.first_slot = round_up(layout.first_slot, kGpuPage);
+      return WorkspaceSize{layout.first_slot, layout.bytes()};
     });
     if (!path.exists() || setting.tuning.thresholds.never_direct == kAny) return;
     rendezvous.all_succeed("GPU zero-copy", timeout, [&] {

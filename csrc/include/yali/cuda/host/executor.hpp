@@ -1,8 +1,11 @@
 // Launches an island's collectives on one rank's GPU.
 #pragma once
 
+#include "yali/core/dependence.hpp"
+#include "yali/cuda/device/batch.hpp"
 #include "yali/cuda/host/connection.hpp"
 #include "yali/protocol/direct.hpp"
+#include "yali/protocol/lane_sharing.hpp"
 
 namespace yali::detail::cuda {
 
@@ -12,13 +15,18 @@ class Executor final : public GpuExecutor {
     launch_.workspaces = path().workspaces();
   }
 
-  void run(const Call& call, CudaStream stream, Timeout timeout, std::span<const Companion> companions) override {
+  void run(std::span<const Call> calls, CudaStream stream, Timeout timeout,
+           std::span<const Companion> companions) override {
     const OnDevice on_device(connection_.device, connection_.context);
     connection_.order->enqueue(stream, [&, this](bool capturing) {
-      prepare(call, timeout, capturing);
-      if (!companions.empty()) return launch_with(companions, stream, timeout);
-      await_late_ranks(stream, capturing);
-      launch_lanes(call.fusion, 1, stream);
+      if (calls.size() > 1) {
+        launch_batch(calls, stream, timeout, capturing);
+      } else {
+        prepare(calls[0], make_task(calls[0], connection_.setting, timeout), capturing);
+        if (!companions.empty()) return launch_with(companions, stream, timeout);
+        await_late_ranks(launch_, launch_.task.plan.lanes, stream, capturing);
+        launch_lanes(calls[0].fusion, 1, stream);
+      }
       last_node_ = capturing ? last_node_of(stream) : nullptr;
     });
   }
@@ -83,38 +91,75 @@ class Executor final : public GpuExecutor {
   }
 
   /// Fills in `launch_` for this rank.
-  void prepare(const Call& call, Timeout timeout, bool capturing) {
-    launch_.task = make_task(call, connection_.setting, timeout);
+  void prepare(const Call& call, const Task& task, bool capturing) {
+    launch_.task = task;
     launch_.locals[0] = {island_.rank(), call.buffers, &mailbox()};
     std::ranges::copy(call.parts, launch_.parts);
-    counter_.count(launch_.task.plan);
-    if (launch_.task.plan.may_run_direct) expose_buffers(call, capturing);
+    counter_.count(task.plan);
+    if (task.plan.may_run_direct) expose_buffers(call, capturing);
   }
 
   void expose_buffers(const Call& call, bool capturing) {
     RankArguments& local = launch_.locals[0];
+    const Exposures exposures = exposures_of(call, launch_.task.plan, island_.rank());
+    const auto each = [&](auto ref_for) {
+      for (int index = 0; index < kMaxDeviceRanks; ++index)
+        local.segment_refs[index] =
+            exposures[index].bytes == 0 ? SegmentRef::as_it_is() : ref_for(exposures[index], index);
+    };
     std::optional<ZeroCopy>& zero_copy = connection_.resources->zero_copy;
-    if (zero_copy) local.segments = zero_copy->table();
-    const Exposure exposure = exposure_of(call, launch_.task.plan, island_.rank());
-    if (!exposure.suits_direct) return;
-    const Use use{++exposing_calls_, peers(), capturing};
-    for (const int side : {kSend, kRecv}) {
-      const std::byte* buffer = side == kSend ? call.buffers.send : call.buffers.recv;
-      if (zero_copy) {
-        local.segment_refs[side] = zero_copy->cache().expose(buffer, exposure.bytes[side], use);
-      } else if (connection_.shares_addresses && (exposure.bytes[side] == 0 || describe_segment(buffer).id != 0)) {
-        local.segment_refs[side] = SegmentRef::as_it_is();  // peer access covers cudaMalloc's memory, and not a pool's
-      }
+    if (!zero_copy) {
+      // Peer access covers cudaMalloc's memory, and not a pool's.
+      return each([&, this](const Exposure& exposure, int /*index*/) {
+        const bool is_shared = connection_.shares_addresses && PointerInfo(exposure.start).is_from_malloc != 0;
+        return is_shared ? SegmentRef::as_it_is() : SegmentRef{};
+      });
     }
+    local.segments = zero_copy->table();
+    HandleCache& cache = zero_copy->cache();
+    const Use use{++exposing_calls_, peers(), capturing};
+    const Exposure whole = call.parts.empty() ? Exposure{} : unbroken_parts(call);
+    if (const Segment segment = whole.bytes == 0 ? Segment{} : cache.describe(whole.start, whole.bytes);
+        segment.id != 0) {
+      std::optional<SegmentRef> ref;
+      return each(
+          [&](const Exposure& /*exposure*/, int /*peer*/) { return *(ref = ref ? ref : cache.expose(segment, use)); });
+    }
+    each([&](const Exposure& exposure, int index) {
+      return cache.expose(exposure.start, exposure.bytes,
+                          {use.call, call.parts.empty() ? use.peers : 1U << index, use.lasts});
+    });
   }
 
   /// See gate_kernel.
-  void await_late_ranks(CudaStream stream, bool capturing) {
-    if (launch_.task.plan.lanes <= connection_.setting.most_waiting_lanes) return;
+  void await_late_ranks(const Launch& first_call, std::uint32_t lanes, CudaStream stream, bool capturing) {
+    if (lanes <= connection_.setting.most_waiting_lanes) return;
     // Right behind the group's previous call, no rank has other work to do first.
     if (capturing && !connection_.order->starts_graph() && last_node_ != nullptr && last_node_ == last_node_of(stream))
       return;
-    launch(kernels.gate, shape(1, stream), launch_);
+    launch(kernels.gate, shape(1, stream), first_call);
+  }
+
+  void launch_batch(std::span<const Call> calls, CudaStream stream, Timeout timeout, bool capturing) {
+    const bool keeps_order = depend_on_each_other(calls, island_.rank());
+    LaneSharing sharing(calls, connection_.setting);
+    std::optional<Launch> first_call;
+    const auto flush = [&, this] {
+      if (first_call) await_late_ranks(*std::exchange(first_call, std::nullopt), batch_.lanes(), stream, capturing);
+      launch(kernels.batch, shape(batch_.lanes(), stream), batch_);
+      batch_.clear();
+    };
+    batch_.clear();
+    for (const Call& call : calls) {
+      prepare(call, sharing.next_task(call, timeout), capturing);
+      if (&call == calls.data()) {
+        first_call = launch_;
+      } else if (keeps_order || !batch_.has_room_for(launch_)) {
+        flush();
+      }
+      batch_.add(launch_);
+    }
+    flush();
   }
 
   void launch_lanes(const Fusion& fusion, unsigned ranks, CudaStream stream) {
@@ -136,7 +181,8 @@ class Executor final : public GpuExecutor {
     add(launch_);
     for (const Companion& companion : companions) {
       auto& other = static_cast<Executor&>(*companion.executor);
-      other.prepare(*companion.call, timeout, /*capturing=*/false);
+      other.prepare(*companion.call, make_task(*companion.call, other.connection_.setting, timeout),
+                    /*capturing=*/false);
       add(other.launch_);
     }
     const Collective collective = launch_.task.fingerprint.collective;
@@ -147,6 +193,7 @@ class Executor final : public GpuExecutor {
   const Island& island_;
   Connection connection_;
   Launch launch_{};
+  CallBatch batch_{};
   CallCounter counter_;
   std::uint64_t exposing_calls_ = 0;
   cudaGraphNode_t last_node_ = nullptr;  // of the previous call, if it was captured

@@ -1,13 +1,10 @@
 // What a rank tells its peers about its GPU, and what follows from that.
 #pragma once
 
-#include <dlfcn.h>
-
 #include <array>
 #include <bit>
 #include <iomanip>
 #include <mutex>
-#include <optional>
 #include <set>
 #include <span>
 
@@ -115,48 +112,6 @@ inline GpuBudget budget_of(const std::vector<GpuInfo>& ranks, const Config& conf
 inline bool take_turns(const GpuInfo& first, const GpuInfo& second) {
   return first.uuid == second.uuid && first.process != second.process &&
          (first.is_under_mps == 0 || second.is_under_mps == 0);
-}
-
-/// Asks the driver's management library, which also knows the GPUs that CUDA_VISIBLE_DEVICES hides. Nothing if it
-/// cannot see both. Its header is not part of every toolkit.
-inline std::optional<bool> nvml_has_native_atomics(const Uuid& from, const Uuid& to) {
-  static void* const library = dlopen("libnvidia-ml.so.1", RTLD_NOW);
-  const auto succeeds = [](const char* name, auto... arguments) {
-    void* function = library == nullptr ? nullptr : dlsym(library, name);
-    return function != nullptr && reinterpret_cast<int (*)(decltype(arguments)...)>(function)(arguments...) == 0;
-  };
-  const auto find = [&](const Uuid& uuid, void** gpu) {
-    return succeeds("nvmlDeviceGetHandleByUUID", name_gpu(uuid).c_str(), gpu);
-  };
-  static const bool is_started = succeeds("nvmlInit_v2");
-  constexpr int kAtomics = 3;
-  void* gpus[2] = {};
-  int status = 0;
-  if (!is_started || !find(from, &gpus[0]) || !find(to, &gpus[1])) return std::nullopt;
-  return succeeds("nvmlDeviceGetP2PStatus", gpus[0], gpus[1], kAtomics, &status) && status == 0;
-}
-
-/// Why kernels on `device` must not use the memory of another GPU, or nothing. Flags travel inside 8-byte words, and
-/// CUDA promises to keep those whole in a peer's memory only where the link has native atomics.
-inline std::string objection_to_peer(int device, const Uuid& peer) {
-  constexpr const char* kNoAtomics =
-      "their link has no native atomics. If you trust it to keep 8-byte writes whole, set YALI_TRANSPORT=ipc";
-  for (int other = 0; other < static_cast<int>(count_visible_gpus()); ++other) {
-    if (uuid_of(other) != peer) continue;
-    const auto has = [&](cudaDeviceP2PAttr name) {
-      int value = 0;
-      check(cudaDeviceGetP2PAttribute(&value, name, device, other), "query the link between two GPUs");
-      return value != 0;
-    };
-    return !has(cudaDevP2PAttrAccessSupported)
-               ? "they have no peer access. `nvidia-smi topo -p2p r` shows which GPUs have"
-           : !has(cudaDevP2PAttrNativeAtomicSupported) ? kNoAtomics
-                                                       : "";
-  }
-  const std::optional<bool> has_atomics = nvml_has_native_atomics(uuid_of(device), peer);
-  if (has_atomics) return *has_atomics ? "" : kNoAtomics;
-  return "they cannot see each other's GPU. Let each task see all GPUs of its machine: with Slurm, use --gpus-per-node "
-         "in place of --gpus-per-task";
 }
 
 }  // namespace yali::detail::cuda

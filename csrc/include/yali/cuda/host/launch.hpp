@@ -43,11 +43,14 @@ struct LaunchShape {
 };
 
 inline void launch_untyped(const void* kernel, const LaunchShape& shape, const void** arguments) {
-  cudaLaunchAttribute start_early{};
-  start_early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  start_early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{shape.grid,   shape.threads, 0,
-                                  shape.stream, &start_early,  shape.starts_early ? 1U : 0U};
+  // In the remote domain, writes to peers do not slow the fences of the program's own kernels. GPUs before Hopper have
+  // only one domain, and take both names for it.
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeMemSyncDomain;
+  attributes[0].val.memSyncDomain = cudaLaunchMemSyncDomainRemote;
+  attributes[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[1].val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{shape.grid, shape.threads, 0, shape.stream, attributes, shape.starts_early ? 2U : 1U};
   check(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments)), "launch a kernel");
 }
 

@@ -11,6 +11,8 @@
 
 namespace yali::detail::cuda {
 
+static_assert(sizeof(WorkspaceHeader) + message_lanes(2) * sizeof(MessageLane) <= kGpuPage);
+
 class DeviceMessenger final : public GpuMessenger {
  public:
   DeviceMessenger(const Island& island, Messenger& host, int device)
@@ -26,7 +28,7 @@ class DeviceMessenger final : public GpuMessenger {
     info_ = describe_gpu(device, loaded_, island.ranks_on_machine());
     resources_->open_mailbox(island);
     resources_->memory.failed = allocate_zeroed(sizeof(std::uint64_t), make_stream().get());
-    if (island.config().zero_copy_mb == 0 || island.config().transport == Transport::kHost) return;
+    if (island.config().zero_copy_mb == 0 || island.config().transport > Transport::kIpc) return;
     resources_->zero_copy.emplace(island, ZeroCopy::kMessages, device, budget_of({info_}, island.config()).tenants,
                                   resources_->mailbox->flags);
   }
@@ -129,8 +131,9 @@ class DeviceMessenger final : public GpuMessenger {
     // Two ranks on one GPU may be a sign that all are.
     if (budget.shared && info_.is_under_mps != 0) budget.tenants = std::max(budget.tenants, info_.ranks_on_machine);
     pair.resident_blocks = std::min(budget.blocks_per_call(), budget.most_waiting_blocks());
-    pair.path.find(island_, ranks, gpus, timeout,
-                   [&](Transport /*transport*/) { return sizeof(WorkspaceHeader) + lanes_ * sizeof(MessageLane); });
+    pair.path.find(island_, ranks, gpus, timeout, [&](Transport /*transport*/) {
+      return WorkspaceSize{kGpuPage, kGpuPage + lanes_ * sizeof(MessageSlots)};
+    });
   }
 
   MessageBatch::Item make_item(const Transfer& transfer, cudaStream_t stream) {
@@ -176,8 +179,9 @@ class DeviceMessenger final : public GpuMessenger {
       const auto lanes_at = [&](int end) {
         return reinterpret_cast<MessageLane*>(ends[end] + sizeof(WorkspaceHeader));
       };
-      batch.channels[orders.size()] = {
-          lanes_at(0), lanes_at(1), peer, blocks, sends, first, static_cast<std::uint8_t>(list.size())};
+      auto* slots = reinterpret_cast<MessageSlots*>(ends[sends ? 1 : 0] + kGpuPage);
+      batch.channels[orders.size()] = {lanes_at(0), lanes_at(1), slots, peer,
+                                       blocks,      sends,       first, static_cast<std::uint8_t>(list.size())};
       grid.x = std::max<unsigned>(grid.x, blocks);
       orders.push_back(&channels_.at(key).order);
     }

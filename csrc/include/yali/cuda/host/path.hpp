@@ -5,7 +5,7 @@
 #include <list>
 
 #include "yali/cuda/gpu_runtime.hpp"
-#include "yali/cuda/host/gpu_info.hpp"
+#include "yali/cuda/host/links.hpp"
 #include "yali/cuda/memory/workspace.hpp"
 #include "yali/os/descriptors.hpp"
 
@@ -52,15 +52,16 @@ class PathTest {
 /// Use it with its GPU current.
 class Path {
  public:
-  /// All ranks of the rendezvous call it. bytes_for(transport) is the size of a workspace. It throws only if
+  /// All ranks of the rendezvous call it. size_for(transport) is the WorkspaceSize. It throws only if
   /// YALI_TRANSPORT names a path that does not work.
-  template <class BytesFor>
-  void find(const Island& island, Rendezvous& ranks, std::span<const GpuInfo> gpus, Timeout timeout,
-            BytesFor bytes_for) {
+  template <class SizeFor>
+  void find(const Island& island, Rendezvous& ranks, std::span<const GpuInfo> gpus, Timeout timeout, SizeFor size_for) {
+    island_size_ = island.size();
     const Transport wanted = island.config().transport;
-    for (const Transport transport : {Transport::kIpc, Transport::kHost}) {
+    for (const Transport transport : {Transport::kIpc, Transport::kPcie, Transport::kHost}) {
       if (wanted != Transport::kAuto && wanted != transport) continue;
-      const std::string obstacle = attempt(ranks, gpus, timeout, transport, wanted == transport, bytes_for(transport));
+      if (transport == Transport::kPcie && has_tried_peers_memory_) continue;
+      const std::string obstacle = attempt(ranks, gpus, timeout, transport, wanted == transport, size_for(transport));
       if (obstacle.empty()) {
         transport_ = transport;
         if (wanted == transport) why_ = join("YALI_TRANSPORT is ", name(wanted));
@@ -69,7 +70,10 @@ class Path {
       }
       if (wanted == transport)
         throw SetupError(join("YALI_TRANSPORT=", name(wanted), " does not work here: ", obstacle));
-      why_ += join(why_.empty() ? "CUDA IPC is of no use, since " : ". Nor is host memory, since ", obstacle);
+      if (transport == Transport::kIpc) why_ = "CUDA IPC is of no use, since " + obstacle;
+      if (transport == Transport::kPcie && !why_.ends_with(obstacle))
+        why_ += ". Nor are peer writes, since " + obstacle;
+      if (transport == Transport::kHost) why_ += ". Nor is host memory, since " + obstacle;
     }
   }
 
@@ -95,7 +99,7 @@ class Path {
 
   /// Returns the obstacle, which is the same for all.
   std::string attempt(Rendezvous& ranks, std::span<const GpuInfo> gpus, Timeout timeout, Transport transport,
-                      bool is_forced, std::size_t bytes) {
+                      bool is_forced, WorkspaceSize size) {
     const int me = ranks.rank();
     std::vector<Outcome> outcomes;
     std::string obstacle;
@@ -120,31 +124,50 @@ class Path {
     };
     step("links", [&] {
       has_atomics_ = transport == Transport::kIpc;
-      for (int peer = 0; peer < ranks.size() && has_atomics_; ++peer) {
-        const std::string objection =
-            gpus[peer].uuid == gpus[me].uuid ? "" : objection_to_peer(gpus[me].device, gpus[peer].uuid);
+      for (int peer = 0; peer < ranks.size() && transport != Transport::kHost; ++peer) {
+        if (gpus[peer].uuid == gpus[me].uuid) continue;
+        const std::string objection = objection_to_peer(transport, gpus[me].device, gpus[peer].uuid, island_size_);
         if (!objection.empty() && !is_forced) throw SetupError(join("with rank ", ranks.name(peer), ", ", objection));
-        has_atomics_ = objection.empty();
+        has_atomics_ &= objection.empty();
       }
       inbox.emplace();
     });
+    has_tried_peers_memory_ |= obstacle.empty();
+    const auto label = [](int rank, int piece) {
+      return Datagram::Text{static_cast<std::uint64_t>(rank), static_cast<std::uint64_t>(piece)};
+    };
     step("workspace", [&] {
-      Workspace& workspace = tried_.emplace_back(transport, bytes, ranks.size() > 1);
+      Workspace& workspace = tried_.emplace_back(transport, size, ranks.size() > 1);
       workspaces_.at[me] = workspace.own().get();
-      const Descriptor shared = workspace.take_descriptor();
-      for (int peer = 0; peer < ranks.size(); ++peer) {
-        if (peer != me) DescriptorInbox::send(outcomes[peer].inbox, me, shared);
+      for (int piece = 0; const Descriptor& shared : workspace.take_descriptors()) {
+        for (int peer = 0; peer < ranks.size(); ++peer) {
+          if (peer != me) DescriptorInbox::send(outcomes[peer].inbox, label(me, piece), shared);
+        }
+        ++piece;
       }
     });
+    // On that path the slots are tested too, whose start stands in for a header.
+    const bool has_own_slots = transport == Transport::kPcie;
+    const auto slots = [&](std::optional<int> only) {
+      Workspaces moved{};
+      for (int rank = 0; rank < ranks.size(); ++rank)
+        moved.at[rank] = workspaces_.at[only.value_or(rank)] + size.first_slot;
+      return moved;
+    };
     step("mapping", [&] {
-      std::map<int, Descriptor> arrived = inbox.value().take();
+      std::map<Datagram::Text, Descriptor> arrived = inbox.value().take();
       for (int peer = 0; peer < ranks.size(); ++peer) {
-        if (peer != me) workspaces_.at[peer] = tried_.back().open(arrived[peer], ranks.name(peer));
+        const auto piece_of_peer = [&](int piece) -> const Descriptor& { return arrived[label(peer, piece)]; };
+        if (peer != me) workspaces_.at[peer] = tried_.back().open(piece_of_peer, ranks.name(peer));
       }
       list_twice(workspaces_.at, ranks.size());
       tests_.emplace_back().write(workspaces_, ranks, stream());
+      if (has_own_slots) tests_.back().write(slots(std::nullopt), ranks, stream());
     });
-    step("test", [&] { tests_.back().read(workspaces_, ranks, stream()); });
+    step("test", [&] {
+      tests_.back().read(workspaces_, ranks, stream());
+      if (has_own_slots) tests_.back().read(slots(me), ranks, stream());  // a peer's are never read, which can hang
+    });
     return obstacle;
   }
 
@@ -165,7 +188,9 @@ class Path {
   }
 
   Transport transport_ = Transport::kAuto;
+  std::size_t island_size_ = 0;
   bool has_atomics_ = false;
+  bool has_tried_peers_memory_ = false;
   std::string why_;
   Workspaces workspaces_{};
   // Those that failed are kept too, since their test may still be running.

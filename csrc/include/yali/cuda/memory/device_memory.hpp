@@ -17,23 +17,26 @@ namespace yali::detail::cuda {
 
 struct UnmapFromGpu {
   int device = 0;
-  std::size_t bytes = 0;
+  std::size_t reserved = 0;
+  std::size_t mapped = 0;  // from the start
 
   void operator()(std::byte* at) const {
     release_on(device, [&] {
-      YALI_DRIVER(cuMemUnmap)(reinterpret_cast<CUdeviceptr>(at), bytes);
-      YALI_DRIVER(cuMemAddressFree)(reinterpret_cast<CUdeviceptr>(at), bytes);
+      if (mapped != 0) YALI_DRIVER(cuMemUnmap)(reinterpret_cast<CUdeviceptr>(at), mapped);
+      YALI_DRIVER(cuMemAddressFree)(reinterpret_cast<CUdeviceptr>(at), reserved);
     });
   }
 };
 
 using DeviceMemory = std::unique_ptr<std::byte, UnmapFromGpu>;
 
-inline void allow_access(const DeviceMemory& memory, int device) {
-  const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  check(
-      YALI_DRIVER(cuMemSetAccess)(reinterpret_cast<CUdeviceptr>(memory.get()), memory.get_deleter().bytes, &access, 1),
-      "give the GPU access to memory");
+inline constexpr std::size_t kGpuPage = 2 << 20;
+
+/// For the current GPU.
+inline DeviceMemory reserve_addresses(std::size_t bytes) {
+  CUdeviceptr at = 0;
+  check(YALI_DRIVER(cuMemAddressReserve)(&at, round_up(bytes, kGpuPage), 0, 0, 0), "reserve GPU addresses");
+  return {std::bit_cast<std::byte*>(at), {current_device(), round_up(bytes, kGpuPage)}};
 }
 
 /// Physical memory. Its mappings outlive this handle. Use it with its GPU current.
@@ -41,7 +44,7 @@ class Allocation : NonCopyable {
  public:
   enum class Place { kGpu, kHost };
 
-  Allocation(std::size_t bytes, Place place, bool is_shared) : bytes_(whole_pages(bytes)) {
+  Allocation(std::size_t bytes, Place place, bool is_shared) : bytes_(round_up(bytes, kGpuPage)) {
     CUmemAllocationProp properties{};
     properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.requestedHandleTypes = is_shared ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : CU_MEM_HANDLE_TYPE_NONE;
@@ -56,7 +59,7 @@ class Allocation : NonCopyable {
   }
 
   /// The one that another process has shared.
-  Allocation(std::size_t bytes, const Descriptor& shared, int peer) : bytes_(whole_pages(bytes)) {
+  Allocation(std::size_t bytes, const Descriptor& shared, int peer) : bytes_(round_up(bytes, kGpuPage)) {
     check(YALI_DRIVER(cuMemImportFromShareableHandle)(&handle_, std::bit_cast<void*>(std::intptr_t{shared.number()}),
                                                       CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
           join("open the memory of rank ", peer));
@@ -76,32 +79,33 @@ class Allocation : NonCopyable {
     return Descriptor(number);
   }
 
-  [[nodiscard]] DeviceMemory map() const {
-    CUdeviceptr at = 0;
-    check(YALI_DRIVER(cuMemAddressReserve)(&at, bytes_, 0, 0, 0), "reserve GPU addresses");
-    DeviceMemory memory(std::bit_cast<std::byte*>(at), {current_device(), bytes_});
-    check(YALI_DRIVER(cuMemMap)(at, bytes_, 0, handle_, 0), "map memory for the GPU");
-    allow_access(memory, current_device());
-    return memory;
+  /// Maps it behind what is there, and returns where.
+  std::byte* append_to(DeviceMemory& memory) const {
+    auto& [device, reserved, mapped] = memory.get_deleter();
+    std::byte* at = memory.get() + mapped;
+    check(YALI_DRIVER(cuMemMap)(reinterpret_cast<CUdeviceptr>(at), bytes_, 0, handle_, 0), "map memory for the GPU");
+    mapped += bytes_;
+    const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    check(YALI_DRIVER(cuMemSetAccess)(reinterpret_cast<CUdeviceptr>(at), bytes_, &access, 1),
+          "give the GPU access to memory");
+    return at;
   }
 
-  [[nodiscard]] DeviceMemory map_zeroed(cudaStream_t stream) const {
-    DeviceMemory memory = map();
-    check(cudaMemsetAsync(memory.get(), 0, bytes_, stream), "clear GPU memory");
+  void append_zeroed_to(DeviceMemory& memory, cudaStream_t stream) const {
+    check(cudaMemsetAsync(append_to(memory), 0, bytes_, stream), "clear GPU memory");
     check(cudaStreamSynchronize(stream), "clear GPU memory");
-    return memory;
   }
 
  private:
-  static std::size_t whole_pages(std::size_t bytes) { return round_up(bytes, 2 << 20); }
-
   decltype(cuMemRelease)* release_ = YALI_DRIVER(cuMemRelease);
   std::size_t bytes_;
   CUmemGenericAllocationHandle handle_ = 0;
 };
 
 inline DeviceMemory allocate_zeroed(std::size_t bytes, cudaStream_t stream) {
-  return Allocation(bytes, Allocation::Place::kGpu, /*is_shared=*/false).map_zeroed(stream);
+  DeviceMemory memory = reserve_addresses(bytes);
+  Allocation(bytes, Allocation::Place::kGpu, /*is_shared=*/false).append_zeroed_to(memory, stream);
+  return memory;
 }
 
 /// Unique over the life of the process, and 0 for memory that CUDA does not know.

@@ -41,7 +41,8 @@ class Exporter {
     for (const std::uint32_t index : wanted) {
       const UseTracker::Entry& entry = all[index];
       Slot& slot = slots_[index];
-      const bool is_obsolete = entry.is_freed || driver_.describe(entry.segment.base).id != entry.segment.id ||
+      const bool is_obsolete = entry.is_freed ||
+                               driver_.describe(entry.segment.base, entry.segment.bytes).id != entry.segment.id ||
                                (is_crowded && !entry.lasts && entry.last_use < idle_since);
       const bool is_tight = room.free < kept_in_process + room.total / 32;
       if (slot.state == State::kExported && (is_obsolete || is_tight)) {
@@ -62,9 +63,10 @@ class Exporter {
     return must_retry ? Next::kRetry : Next::kWatch;
   }
 
-  /// Whether a segment is on its way back, and only the peers are awaited for it.
-  [[nodiscard]] bool is_recalling() const {
-    return std::ranges::any_of(slots_, [](const Slot& slot) { return slot.state == State::kRecalling; });
+  /// Whether a kernel of this rank's may still use the peers' mappings of the slot's segment.
+  [[nodiscard]] bool is_in_use(std::uint32_t slot) const {
+    const State state = slots_[slot].state;
+    return state == State::kExported || state == State::kDraining;
   }
 
   /// Whether a peer that can still unmap has a segment mapped, or is about to.

@@ -61,11 +61,16 @@ class HandleCache {
     for (; !threads_.empty(); threads_.pop_back()) threads_.back().join();
   }
 
-  /// For a call that is being queued. It does not wait.
+  // For a call that is being queued. They do not wait.
+
+  Segment describe(const std::byte* buffer, std::size_t bytes) { return driver_.describe(buffer, bytes); }
+
   SegmentRef expose(const std::byte* buffer, std::size_t bytes, const Use& use) {
-    if (bytes == 0) return SegmentRef::as_it_is();
-    const Segment segment = driver_.describe(buffer);
-    if (segment.id == 0 || bytes > static_cast<std::size_t>(segment.base + segment.bytes - buffer)) return {};
+    return bytes == 0 ? SegmentRef::as_it_is() : expose(describe(buffer, bytes), use);
+  }
+
+  SegmentRef expose(const Segment& segment, const Use& use) {
+    if (segment.id == 0 || (use.lasts && segment.may_change_silently)) return {};
     bool news = false;
     const SegmentRef ref = uses_.note(segment, use, news);
     if (news) own_.ring();
@@ -89,23 +94,26 @@ class HandleCache {
     });
   }
 
-  /// For an allocator that is about to free a segment, and may need the memory at once. A free that is not announced
-  /// is noticed a moment later.
-  static void release_before_free(const void* base) {
+  /// For an allocator that gives up the memory at these addresses, and may need it again at once. No graph uses the
+  /// peers' mappings of it afterwards. A free that is not announced is noticed a moment later.
+  static void release_before_free(const void* base, std::size_t bytes) {
     Registry& registry = Registry::get();
     const Clock::time_point start = Clock::now();
     // Once a peer has been too slow, the other segments that are freed along with this one do not wait for it.
-    const bool may_wait = start > registry.gave_up.load() + 4 * kLongestWait;
+    const bool awaits_peers = start > registry.gave_up.load() + 4 * kLongestWait;
     for (Clock::time_point since = start;; nap()) {
       bool is_exported = false;
+      bool is_in_use = false;  // by this rank's own kernels, which the free would wait for too
       registry.each([&](HandleCache& cache) {
-        if (cache.stopping_ || !cache.uses_.mark_freed(cache.driver_.describe(base).id)) return;
-        is_exported = true;
-        cache.own_.ring();
-        // Until then it is this rank's own kernels that are awaited, which the free would wait for too.
-        if (!cache.exporter_.is_recalling()) since = Clock::now();
+        if (cache.stopping_) return;
+        for (const std::uint32_t slot : cache.uses_.mark_freed(static_cast<const std::byte*>(base), bytes)) {
+          is_exported = true;
+          is_in_use |= cache.exporter_.is_in_use(slot);
+          cache.own_.ring();
+        }
       });
-      if (!is_exported || !may_wait || HeldStreams::any()) return;
+      if (!is_exported || (!awaits_peers && !is_in_use) || HeldStreams::any()) return;
+      if (is_in_use) since = Clock::now();
       if (Clock::now() < since + kLongestWait) continue;
       registry.gave_up = Clock::now();
       return;

@@ -1,26 +1,15 @@
-// SegmentDriver with CUDA IPC for memory from cudaMalloc, and with descriptors for announced segments.
+// SegmentDriver with CUDA IPC for memory from cudaMalloc, and with descriptors for virtual segments.
 #pragma once
 
 #include <cuda.h>
 
 #include <bit>
 
-#include "yali/cuda/memory/announced_segments.hpp"
 #include "yali/cuda/memory/mapping_context.hpp"
 #include "yali/cuda/memory/segment_driver.hpp"
+#include "yali/cuda/memory/virtual_segments.hpp"
 
 namespace yali::detail::cuda {
-
-inline Segment describe_segment(const void* address) {
-  Segment segment;
-  std::uint64_t can_be_exported = 0;
-  CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_BUFFER_ID, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-                                 CU_POINTER_ATTRIBUTE_RANGE_SIZE, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE};
-  void* values[] = {&segment.id, static_cast<void*>(&segment.base), &segment.bytes, &can_be_exported};
-  const CUresult result =
-      YALI_DRIVER(cuPointerGetAttributes)(std::size(names), names, values, reinterpret_cast<CUdeviceptr>(address));
-  return result == CUDA_SUCCESS && can_be_exported != 0 ? segment : AnnouncedSegments::all().find(address);
-}
 
 /// Make it with its GPU current.
 class IpcDriver final : public SegmentDriver {
@@ -37,7 +26,11 @@ class IpcDriver final : public SegmentDriver {
     return (*staging_)[0].low;
   }
 
-  Segment describe(const void* address) override { return describe_segment(address); }
+  Segment describe(const std::byte* buffer, std::size_t bytes) override {
+    const PointerInfo info(buffer);
+    if (info.is_from_malloc == 0) return VirtualSegments::describe(info.piece, buffer + bytes);
+    return buffer + bytes <= info.whole.base + info.whole.bytes ? info.whole : Segment{};
+  }
 
   void enter() override {
     check(cudaSetDevice(device_), "select the GPU");
@@ -52,7 +45,7 @@ class IpcDriver final : public SegmentDriver {
   }
 
   std::optional<SegmentHandle> export_segment(const Segment& segment) override {
-    if (AnnouncedSegments::is_one(segment)) return AnnouncedSegments::all().export_segment(segment);
+    if (VirtualSegments::is_one(segment)) return VirtualSegments::export_segment(segment, device_);
     cudaIpcMemHandle_t handle{};
     if (cudaIpcGetMemHandle(&handle, segment.base) != cudaSuccess) return std::nullopt;
     return std::bit_cast<SegmentHandle>(handle);
@@ -67,15 +60,15 @@ class IpcDriver final : public SegmentDriver {
   std::uint64_t read_pins(std::uint32_t slot) override { return read(&table()->entries[slot].pins); }
 
   std::byte* open(const SegmentHandle& handle) override {
-    if (!AnnouncedSegments::is_one(handle)) return mappings_.open(handle);
-    DeviceMemory memory = AnnouncedSegments::open(handle);
+    if (!VirtualSegments::is_one(handle)) return mappings_.open(handle);
+    DeviceMemory memory = VirtualSegments::open(handle);
     std::byte* at = memory.get();
-    if (at != nullptr) announced_.emplace(at, std::move(memory));
+    if (at != nullptr) virtual_.emplace(at, std::move(memory));
     return at;
   }
 
   void close(std::byte* mapping) override {
-    if (announced_.erase(mapping) == 0) release_on(device_, [&] { mappings_.close(mapping); });
+    if (virtual_.erase(mapping) == 0) release_on(device_, [&] { mappings_.close(mapping); });
   }
 
  private:
@@ -87,7 +80,7 @@ class IpcDriver final : public SegmentDriver {
   int device_;
   std::uint32_t tenants_;
   MappingContext& mappings_ = MappingContext::of(device_);
-  std::map<std::byte*, DeviceMemory> announced_;  // the peers'
+  std::map<std::byte*, DeviceMemory> virtual_;  // the peers'
   std::mutex mutex_;
   PrivateStream stream_ = make_stream();
   MappedHost<Shifts> staging_ = allocate_mapped<Shifts>();

@@ -8,11 +8,12 @@
 
 namespace yali::detail {
 
-/// One allocation of the driver's, which holds any number of the program's buffers.
+/// What a peer maps in one go. It holds any number of the program's buffers.
 struct Segment {
   std::uint64_t id = 0;  // never used twice, unlike the address. Zero for memory that cannot be shared.
   std::byte* base = nullptr;
   std::size_t bytes = 0;
+  bool may_change_silently = false;  // see announced_ranges.hpp
 };
 
 using SegmentHandle = std::array<char, 64>;
@@ -28,7 +29,8 @@ class SegmentDriver {
   virtual ~SegmentDriver() = default;
 
   // Any thread.
-  virtual Segment describe(const void* address) = 0;
+  /// The one that holds all of that buffer.
+  virtual Segment describe(const std::byte* buffer, std::size_t bytes) = 0;
   // Each of the cache's two threads first calls enter(). These are for the one that exports...
   virtual void enter() = 0;
   virtual Room room() = 0;

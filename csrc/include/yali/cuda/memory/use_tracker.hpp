@@ -5,7 +5,9 @@
 #include <chrono>
 #include <mutex>
 #include <unordered_map>
+#include <vector>
 
+#include "yali/core/buffer.hpp"
 #include "yali/cuda/memory/segment_driver.hpp"
 
 namespace yali::detail {
@@ -28,7 +30,7 @@ class UseTracker {
     std::uint32_t wanted_by = 0;  // once it is not zero, only forget() frees the slot
     bool lasts = false;
     bool is_freed = false;
-    std::uint64_t last_call = 0;
+    std::uint64_t first_call = 0;
     Clock::time_point last_use;
   };
   using All = std::array<Entry, kSegmentSlots>;
@@ -39,23 +41,27 @@ class UseTracker {
     const auto known = slots_.find(segment.id);
     Entry* entry = known != slots_.end() ? &all_[known->second] : admit(segment, use.call);
     if (entry == nullptr) return {};
-    if (use.lasts || use.call != entry->last_call) {
+    if (use.lasts || use.call != entry->first_call) {
       news = (use.peers & ~entry->wanted_by) != 0;
       entry->wanted_by |= use.peers;
     }
     entry->lasts |= use.lasts;
-    entry->last_call = use.call;
     entry->last_use = Clock::now();
     return entry->wanted_by == 0 ? SegmentRef{}
                                  : SegmentRef{static_cast<std::uint32_t>(entry - all_.data()), entry->ticket};
   }
 
-  /// Returns whether the segment is wanted and not yet forgotten.
-  bool mark_freed(std::uint64_t id) {
+  /// Returns the slots of the segments there that are wanted and not yet forgotten.
+  std::vector<std::uint32_t> mark_freed(const std::byte* start, std::size_t bytes) {
     const std::lock_guard lock(mutex_);
-    const auto known = slots_.find(id);
-    if (known == slots_.end() || all_[known->second].wanted_by == 0) return false;
-    return all_[known->second].is_freed = true;
+    std::vector<std::uint32_t> slots;
+    for (std::uint32_t slot = 0; slot < kSegmentSlots; ++slot) {
+      Entry& entry = all_[slot];
+      if (entry.wanted_by == 0 || !overlap(entry.segment.base, entry.segment.bytes, start, bytes)) continue;
+      entry.is_freed = true;
+      slots.push_back(slot);
+    }
+    return slots;
   }
 
   /// Unless a call has used it after `last_use`.
@@ -77,7 +83,7 @@ class UseTracker {
     slots_.erase(least.segment.id);
     slots_[segment.id] = static_cast<std::uint32_t>(&least - all_.data());
     tickets_ = std::max(tickets_ + 1, 1U);
-    least = {.segment = segment, .ticket = tickets_, .last_call = call, .last_use = {}};
+    least = {.segment = segment, .ticket = tickets_, .first_call = call, .last_use = {}};
     return &least;
   }
 
