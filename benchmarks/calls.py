@@ -10,26 +10,47 @@ from torch import Tensor
 
 ROOT = 0
 PERIOD = 4099
+FACTOR = 0.5
+
+
+def reduced(patterns: Tensor, operator: str, dtype: torch.dtype) -> Tensor:
+    """Only the last step rounds, or wraps."""
+    wide = patterns.to(torch.promote_types(dtype, torch.float32) if dtype.itemsize > 1 else torch.float32)
+    result = {"PRODUCT": wide.prod, "MIN": wide.amin, "MAX": wide.amax}.get(operator, wide.sum)(0)
+    if operator in ("AVG", "PREMUL_SUM"):
+        result = result / torch.full_like(result, len(patterns) if operator == "AVG" else 1 / FACTOR)
+    if not dtype.is_floating_point:
+        return result.long().to(dtype)
+    return result.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
 
 
 class Data:
-    """A rank's buffers for one size. The values are small integers, whose sum is exact in every type and order.
+    """A rank's buffers for one size. The values are small integers, whose sum is exact in any order.
 
     As in nccl-tests, the size is that of the larger buffer, which holds a part for each rank where there are parts.
     """
 
-    def __init__(self, buffer: Tensor) -> None:
+    def __init__(self, buffer: Tensor, operator: str = "SUM", shift: int = 0) -> None:
+        """Further buffers start `shift` elements into their allocations."""
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
-        self.input = buffer
+        self.input, self._shift = buffer, shift
         self.part = len(buffer) // self.ranks
+        self.op = dist._make_nccl_premul_sum(FACTOR) if operator == "PREMUL_SUM" else getattr(dist.ReduceOp, operator)
         generator = torch.Generator().manual_seed(0)
-        self._patterns = torch.randint(-4, 5, (self.ranks, PERIOD), generator=generator).to(self.input)
+        patterns = torch.randint(-4 * buffer.dtype.is_signed, 5, (self.ranks, PERIOD), generator=generator)
+        # As bytes, because PyTorch has few operators for float8.
+        rows = [*patterns.to(buffer.dtype), reduced(patterns, operator, buffer.dtype)]
+        self._patterns = torch.stack([row.view(torch.uint8) for row in rows]).to(buffer.device)
+
+    def new(self, count: int) -> Tensor:
+        return self.input.new_empty(count + self._shift)[self._shift :]
 
     def of(self, rank: int | None, count: int | None = None, part: int = 0) -> Tensor:
-        """Rank's input, or without a rank the sum of all inputs: whole, or `count` elements from the given part on."""
-        pattern = self._patterns.sum(0) if rank is None else self._patterns[rank]
+        """Rank's input, or without a rank the reduction of all: whole, or `count` elements from the given part on."""
+        pattern = self._patterns[-1 if rank is None else rank]
         count = len(self.input) if count is None else count
-        return pattern.roll(-(part * self.part % PERIOD)).repeat(count // PERIOD + 1)[:count]
+        rolled = pattern.roll(-(part * self.part % PERIOD) * self.input.itemsize)
+        return rolled.repeat(count // PERIOD + 1).view(self.input.dtype)[:count]
 
     def total(self) -> Tensor:
         return self.of(None)
@@ -53,12 +74,12 @@ class Call:
 
 
 def all_reduce(data: Data) -> Call:
-    return Call(lambda group: dist.all_reduce(data.input, group=group), data.input, data.total)
+    return Call(lambda group: dist.all_reduce(data.input, data.op, group), data.input, data.total)
 
 
 def reduce(data: Data) -> Call:
     result = data.input if data.rank == ROOT else None
-    return Call(lambda group: dist.reduce(data.input, ROOT, group=group), result, data.total)
+    return Call(lambda group: dist.reduce(data.input, ROOT, data.op, group), result, data.total)
 
 
 def broadcast(data: Data) -> Call:
@@ -66,14 +87,14 @@ def broadcast(data: Data) -> Call:
 
 
 def all_gather(data: Data) -> Call:
-    mine, output = data.input[: data.part], data.input.new_empty(data.part * data.ranks)
+    mine, output = data.input[: data.part], data.new(data.part * data.ranks)
     return Call(lambda group: dist.all_gather_into_tensor(output, mine, group), output, lambda: data.from_each(0))
 
 
 def reduce_scatter(data: Data) -> Call:
-    whole, output = data.input[: data.part * data.ranks], data.input.new_empty(data.part)
+    whole, output = data.input[: data.part * data.ranks], data.new(data.part)
     return Call(
-        lambda group: dist.reduce_scatter_tensor(output, whole, group=group),
+        lambda group: dist.reduce_scatter_tensor(output, whole, data.op, group),
         output,
         lambda: data.of(None, data.part, data.rank),
     )
@@ -81,13 +102,13 @@ def reduce_scatter(data: Data) -> Call:
 
 def gather(data: Data) -> Call:
     mine = data.input[: data.part]
-    output = data.input.new_empty(data.part * data.ranks) if data.rank == ROOT else None
+    output = data.new(data.part * data.ranks) if data.rank == ROOT else None
     outputs = None if output is None else data.parts(output)
     return Call(lambda group: dist.gather(mine, outputs, ROOT, group), output, lambda: data.from_each(0))
 
 
 def scatter(data: Data) -> Call:
-    output = data.input.new_empty(data.part)
+    output = data.new(data.part)
     inputs = data.parts(data.input[: data.part * data.ranks]) if data.rank == ROOT else None
     return Call(
         lambda group: dist.scatter(output, inputs, ROOT, group), output, lambda: data.of(ROOT, data.part, data.rank)
@@ -96,7 +117,7 @@ def scatter(data: Data) -> Call:
 
 def all_to_all(data: Data, splits: list[int] | None = None) -> Call:
     whole = data.input[: data.part * data.ranks]
-    output = torch.empty_like(whole)
+    output = data.new(len(whole))
     return Call(
         lambda group: dist.all_to_all_single(output, whole, splits, splits, group),
         output,

@@ -119,6 +119,13 @@ def await_first_mapping(device: torch.device) -> None:
             return
 
 
+def use_expandable_segments(wanted: bool) -> None:
+    """For the tensors that are made from now on."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{wanted}")
+
+
 def run(rank: int, job: Job) -> None:
     arguments, device = job.arguments, torch.device("cpu")
     if arguments.device == "cuda":

@@ -6,6 +6,7 @@ from typing import Any
 
 KIB, MIB = 1 << 10, 1 << 20
 LARGEST_WORKSPACE = 64 * MIB
+LEAST_SAVED = 0.5  # of what communication costs a model's step on the peer
 MODE_NAMES = {"eager": "eager", "graph": "graph replay"}
 REGISTERED_PEERS = {"window": "NCCL's window", "one_shot": "symmetric one-shot", "two_shot": "symmetric two-shot"}
 FASTER_FROM_1_MIB = {"all_gather", "reduce_scatter", "all_to_all", "all_to_all_splits", "broadcast"}
@@ -50,7 +51,7 @@ def comparisons(row: Row) -> Iterator[Comparison]:
     if "floor" in row:
         yield Comparison("beside the memory floor", yali, row["floor"]["us"], 0.9)
     if "peer" in (first := row.get("first_sight", {})):
-        yield Comparison("on first sight", first["yali"]["us"], first["peer"]["us"], 1.25)
+        yield Comparison("on first sight", first["yali"]["us"], first["peer"]["us"], 1.4)
     if "mpi" in row:
         yield Comparison("beside Open MPI", yali, row["mpi"]["us"], 2 if row["bytes"] >= MIB else None)
 
@@ -80,6 +81,8 @@ def missed_in(run: Run) -> Iterator[str]:
     for row in run["rows"]:
         if "ratio" in row and row["ratio"] < (wanted := target(run["device"], row)):
             yield f"{case_name(row)}: {row['ratio']:.2f} instead of {wanted}"
+        if "model" in row and row.get("saved", 1) < LEAST_SAVED:
+            yield f"{case_name(row)}: it saves {row['saved']:.0%} of the communication instead of {LEAST_SAVED:.0%}"
         for other in comparisons(row):
             if other.target and other.ratio < other.target:
                 yield f"{case_name(row)}, {other.name}: {other.ratio:.3f} instead of {other.target:.3g}"
@@ -99,7 +102,9 @@ def columns(row: Row) -> dict[str, str]:
     """The headings of the figures that the row has for each library."""
     if "step" not in row:
         return {"us": "time (us)"} | ({"algbw_gbs": "algbw GB/s", "busbw_gbs": "busbw GB/s"} if "bytes" in row else {})
-    return {"ms": "ms per step", "loss": "loss"} if "ms" in row["yali"] else {"tokens_per_second": "tokens/s"}
+    if "ms" in row["yali"]:
+        return {"ms": "ms per step", "loss": "loss"}
+    return {"tokens_per_second": "tokens/s"} if "tokens_per_second" in row["yali"] else {"us": "time (us)"}
 
 
 def table(run: Run) -> str:
@@ -121,6 +126,10 @@ def table(run: Run) -> str:
         line += "".join(f"{row[name][key]:12.2f}" for name in ("yali", "peer") if name in row for key in keys)
         if "ratio" in row:
             line += f"{row['ratio']:8.2f}" + (f"{target(run['device'], row):8.2f}" if has_targets(run) else "")
+        if "saved" in row:
+            line += (
+                f"  saves {row['saved']:.0%} of the {row['peer']['us'] - row['silent']['us']:.0f} us of communication"
+            )
         lines.append(line + ("  zero-copy" if row.get("zero_copy") else ""))
         for other in comparisons(row):
             times = "".join(f"{us:12.2f}{'':{12 * (len(keys) - 1)}}" for us in (other.yali_us, other.other_us))

@@ -1,31 +1,34 @@
 """Times whole steps over Yali and over NCCL (CUDA) or Gloo (CPU), in the same processes.
 
-    python benchmarks/steps.py [--steps ddp fsdp2 decode] [--ranks 2] [--out FOLDER]
+    python benchmarks/steps.py [--steps ddp fsdp2 fsdp2_expandable decode overlap] [--ranks 2] [--out FOLDER]
 
-ddp and fsdp2 train a model of GPT-2's size in mixed precision. decode replays a tensor-parallel decoder's step as a
-CUDA graph, and also times it with all_reduce_rms_norm. On the CPU the models are tiny. docs/performance.md has more.
+ddp and fsdp2 train a model of GPT-2's size in mixed precision, the latter with either setting of the allocator. decode
+replays a tensor-parallel decoder's step as a CUDA graph, and also times it with all_reduce_rms_norm. overlap multiplies
+matrices beside an asynchronous call. Each is also timed without its communication. On the CPU they are tiny.
 """
 
 import argparse
 import dataclasses
 import functools
-import gc
 from typing import Any
 
 import launch
 import torch
 import torch.distributed as dist
+from calls import CALLS, Data
 from models import Decoder, Gpt, Shape
 from operators import Operator, add_and_normalise, fused, separate
-from rank import Bench
+from rank import Bench, use_expandable_segments
 from timing import Action, Timer, captured, ratio, rounded
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
 TINY = Shape(layers=2, width=64, heads=8, vocabulary=128, context=16, batch=2)
 TRAINED = {"cuda": Shape(layers=12, width=768, heads=12, vocabulary=50304, context=1024, batch=2), "cpu": TINY}
 DECODED = {"cuda": Shape(layers=8, width=4096, heads=32, vocabulary=32000, context=256, batch=1), "cpu": TINY}
+STEPS = ["ddp", "fsdp2", "fsdp2_expandable", "decode", "overlap"]
 CHECKED_STEPS = 4
 LOSS_TOLERANCE, LOGIT_TOLERANCE = 0.005, 0.05  # the libraries sum in different orders, and bfloat16 has 8 bits
 
@@ -40,18 +43,41 @@ def difference(results: dict[str, Tensor], tolerance: float, what: str) -> float
     return rounded(largest)
 
 
+class Silence:
+    """Takes the place of FSDP2's all-gather and reduce-scatter."""
+
+    def allocate(self, size: tuple[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def __call__(self, *arguments: object, **named: object) -> None:
+        pass
+
+
 def distributed(model: Gpt, kind: str, name: str, bench: Bench) -> nn.Module:
-    group = bench.groups[name]
+    group = bench.groups["yali" if name == "silent" else name]
     if kind == "ddp":
-        return DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
+        parallel = DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
+        if name == "silent":
+            parallel.register_comm_hook(None, noop_hook)
+        return parallel
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow, and the launcher has no use for it
 
     # DTensor's caches would take two meshes of the same ranks and name for one.
     mesh = DeviceMesh.from_group(group, bench.device.type, mesh_dim_names=(name,))
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
     for module in (*model.blocks, model):
-        fully_shard(module, mesh=mesh, mp_policy=policy)
+        sharded: Any = fully_shard(module, mesh=mesh, mp_policy=policy)
+        if name == "silent":
+            sharded.set_custom_all_gather(Silence())
+            sharded.set_custom_reduce_scatter(Silence())
     return model
+
+
+def verdict(figures: dict[str, Any]) -> dict[str, float]:
+    """The ratio, and the share of what communication costs the peer that Yali saves, if it costs the peer anything."""
+    cost = figures["peer"]["us"] - figures["silent"]["us"] if "peer" in figures else 0
+    saved = {"saved": round((figures["peer"]["us"] - figures["yali"]["us"]) / cost, 2)} if cost > 0 else {}
+    return ratio(figures) | saved
 
 
 def trainer(bench: Bench, kind: str, name: str, shape: Shape) -> tuple[Timer, Tensor]:
@@ -80,18 +106,20 @@ def train(bench: Bench, kind: str) -> list[dict[str, Any]]:
     shape, timers, losses = TRAINED[bench.device.type], {}, {}
     for name in bench.groups:
         timers[name], losses[name] = trainer(bench, kind, name, shape)
+    timers["silent"], _ = trainer(bench, kind, "silent", shape)
     row = {"step": kind, "mode": "eager", "model": dataclasses.asdict(shape)}
     checks = {"difference": difference(losses, LOSS_TOLERANCE, "losses")}
     before = bench.direct_calls()
     figures = bench.clock.medians(timers)
     for name, columns in figures.items():
-        columns |= {"ms": rounded(columns["us"] / 1e3), "loss": rounded(float(losses[name][-1]))}
-    return [{**row, **checks, **figures, **ratio(figures), "direct_calls": bench.direct_calls() - before}]
+        columns["ms"] = rounded(columns["us"] / 1e3)
+        columns |= {"loss": rounded(float(losses[name][-1]))} if name in losses else {}
+    return [{**row, **checks, **figures, **verdict(figures), "direct_calls": bench.direct_calls() - before}]
 
 
 def joins(bench: Bench) -> dict[str, Operator]:
     plain = {name: separate(group, add_and_normalise) for name, group in bench.groups.items()}
-    return plain | {"fused": fused(bench.groups["yali"])}
+    return plain | {"fused": fused(bench.groups["yali"]), "silent": add_and_normalise}
 
 
 def decode(bench: Bench) -> list[dict[str, Any]]:
@@ -109,28 +137,56 @@ def decode(bench: Bench) -> list[dict[str, Any]]:
         logits[name] = decoder.logits.clone()
         bench.clock.wait_for_all()
     common = {"mode": "graph" if on_gpu else "eager", "model": dataclasses.asdict(shape)}
+    del logits["silent"]
     checks = {"difference": difference(logits, LOGIT_TOLERANCE, "logits")}
     figures = bench.clock.medians(timers)
     for columns in figures.values():
         columns["tokens_per_second"] = rounded(shape.batch * 1e6 / columns["us"])
     with_fusion = figures.pop("fused")
     pairs = {"decode": figures, "decode_fused": figures | {"yali": with_fusion}}
-    return [{"step": step, **common, **checks, **pair, **ratio(pair)} for step, pair in pairs.items()]
+    return [{"step": step, **common, **checks, **pair, **verdict(pair)} for step, pair in pairs.items()]
+
+
+def overlap(bench: Bench, call_name: str) -> dict[str, Any]:
+    """The call runs on a stream of its own, as those of FSDP2 and DDP do."""
+    size, width, products = (64 << 20, 4096, 4) if bench.device.type == "cuda" else (1024, 16, 1)
+    call = CALLS[call_name](Data(torch.zeros(size // 2, dtype=torch.bfloat16, device=bench.device)))
+    left, right, result = torch.randn(3, width, width, dtype=torch.bfloat16, device=bench.device)
+    module = torch.get_device_module(bench.device)
+    side = module.Stream(priority=-1)
+
+    def step(group: Any) -> None:
+        if group is not None:
+            side.wait_stream(module.current_stream())
+            with module.stream(side):
+                call.run(group)
+        for _ in range(products):
+            torch.mm(left, right, out=result)
+        module.current_stream().wait_stream(side)
+
+    groups = bench.groups | {"silent": None}
+    timers = {
+        name: bench.clock.timer(functools.partial(step, group), maps_buffers=True) for name, group in groups.items()
+    }
+    figures = bench.clock.medians(timers)
+    return {"step": f"products beside {call_name}", "mode": "eager", **figures, **verdict(figures)}
 
 
 def measure(bench: Bench) -> dict[str, Any]:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it compiles its kernels on first use
     rows = []
     for kind in bench.progress(bench.arguments.steps):
-        rows += decode(bench) if kind == "decode" else train(bench, kind)
-        gc.collect()
-        torch.cuda.empty_cache()
+        use_expandable_segments(kind == "fsdp2_expandable")
+        if kind == "overlap":
+            rows += [overlap(bench, name) for name in ("all_gather", "broadcast", "all_to_all", "ring")]
+        else:
+            rows += decode(bench) if kind == "decode" else train(bench, kind)
     return {"rows": rows}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = launch.make_parser(__doc__, ranks=[2], batch_ms=200)
-    parser.add_argument("--steps", nargs="+", choices=["ddp", "fsdp2", "decode"], default=["ddp", "fsdp2", "decode"])
+    parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
     parser.set_defaults(multiplies_matrices=True)
     arguments = launch.parse(parser)
     heads = DECODED[arguments.device].heads

@@ -48,10 +48,24 @@ def test_the_fused_operator_is_timed(tmp_path):
 
 def test_whole_steps_are_timed(tmp_path):
     rows = {row["step"]: row for row in only_run("steps.py", tmp_path)["rows"]}
-    assert list(rows) == ["ddp", "fsdp2", "decode", "decode_fused"]
+    assert list(rows)[:6] == [
+        "ddp",
+        "fsdp2",
+        "fsdp2_expandable",
+        "decode",
+        "decode_fused",
+        "products beside all_gather",
+    ]
+    assert all(row["silent"]["us"] > 0 for row in rows.values())
     assert rows["ddp"]["yali"]["loss"] == pytest.approx(rows["fsdp2"]["peer"]["loss"], rel=0.01)
     assert rows["decode"]["peer"] == rows["decode_fused"]["peer"]
     assert rows["decode_fused"]["yali"]["tokens_per_second"] > 0
+
+
+def test_random_calls_are_checked_and_timed(tmp_path):
+    rows = only_run("everyday.py", tmp_path, "--ranks", 3, "--random", 150)["random"]
+    assert len(rows) == 150 and all(row["yali"]["us"] > 0 for row in rows)
+    assert [len({row[key] for row in rows}) for key in ("call", "dtype", "operator")] == [8, 10, 6]
 
 
 def test_the_blocks_of_symmetric_kernels_are_counted():
@@ -95,10 +109,11 @@ def missed(row, **run):
         (times(yali=3, window=2, one_shot=5), times(yali=3.1, window=2, one_shot=5), "NCCL's window"),
         (times(yali=102, window=200, two_shot=100), times(yali=104, window=200, two_shot=100), "two-shot"),
         (times(yali=100, floor=91), times(yali=100, floor=89), "memory floor: 0.890 instead of 0.9"),
-        ({"first_sight": times(yali=4, peer=5)}, {"first_sight": times(yali=4, peer=4.9)}, "instead of 1.25"),
+        ({"first_sight": times(yali=5, peer=7)}, {"first_sight": times(yali=5, peer=6.9)}, "instead of 1.4"),
         ({"first_sight": {"zero_copy": False}}, {"first_sight": {"zero_copy": True}}, "not valid"),
         (times(mpi=1) | {"bytes": KIB}, times(mpi=1.9), "Open MPI: 1.900 instead of 2"),
         ({"step": "ddp", "ratio": 1}, {"step": "ddp", "ratio": 0.99}, "ddp"),
+        ({"step": "ddp", "model": {}, "saved": 0.5}, {"step": "ddp", "model": {}, "saved": 0.49}, "49%"),
     ],
 )
 def test_a_missed_target_is_reported(met, not_met, words):
