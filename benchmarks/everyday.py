@@ -88,14 +88,14 @@ def random_case(draws: random.Random, ranks: int, largest: int) -> Case:
     return Case(call, count * width, dtype, operator, shifts, draws.random() < 0.5, draws.choice(list(MODE_NAMES)))
 
 
-def await_mapping(bench: Bench, call: Action) -> None:
-    """Repeats a call for as long as it goes by Stream, or for two seconds."""
+def await_mapping(bench: Bench, call: Action, part: int) -> None:
+    """Repeats a call for as long as it goes by Stream, or for two seconds. A long all-to-all counts as Flash too."""
     deadline = time.monotonic() + 2
     while bench.device.type == "cuda":
-        before = bench.gpu_info().get("calls", {})
+        before = bench.gpu_info()["calls"]
         call()
         after = bench.gpu_info()["calls"]
-        is_waiting = after["stream"] > before.get("stream", 0) and after["direct"] == before.get("direct", 0)
+        is_waiting = after["direct"] == before["direct"] and (after["flash"] == before["flash"] or part > 512 * KIB)
         if not slowest(is_waiting and time.monotonic() < deadline):
             return
 
@@ -118,7 +118,7 @@ def measure_case(bench: Bench, case: Case) -> dict[str, Any]:
 
     runs = {name: functools.partial(call.run, group) for name, group in bench.groups.items()}
     check(runs["yali"])
-    await_mapping(bench, runs["yali"])
+    await_mapping(bench, runs["yali"], case.bytes // data.ranks * (case.call == "all_to_all"))
     timers = {name: bench.clock.timer(run, case.mode, check if name == "yali" else None) for name, run in runs.items()}
     figures = bench.clock.medians(timers)
     return {"name": str(case), **dataclasses.asdict(case), **figures, **ratio(figures)}

@@ -79,6 +79,19 @@ TEST(Gpu, AnAddressThatIsUsedAgainIsNotTakenForTheFreedBuffer) {
   }
 }
 
+TEST(Gpu, ALargeCallMayBeAsynchronousOnSomeRanksOnly) {
+  constexpr std::size_t kCount = 1'100'001;
+  const Array<int> own(std::vector<int>(kCount, world().rank()));
+  for (int round = 0; round < 2; ++round) {
+    Array<int> all(std::vector<int>(kCount * world().size(), -1));
+    if (round == 1) register_buffer(world(), all.data());
+    allgather(world(), own, all, {.async = world().rank() == round}).wait();
+    const std::vector<int> values = all.values();
+    for (int rank = 0; rank < world().size(); ++rank)
+      EXPECT_EQ(std::count(&values[rank * kCount], &values[rank * kCount] + kCount, rank), kCount);
+  }
+}
+
 TEST(Gpu, ThePathOfPciePeersCarriesCallsAndMessagesOfEverySize) {
   setenv("YALI_TRANSPORT", "pcie", 1);  // NOLINT(concurrency-mt-unsafe)
   MPIComm comm(MPI_COMM_WORLD, kLongestWait);

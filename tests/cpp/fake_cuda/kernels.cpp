@@ -40,9 +40,10 @@ bool run_one_lane(const Link& link, const Range* parts) {
                                         : cpu::run_lane<Traits>(link, parts);
 }
 
-void run_rank(const Task& task, const RankArguments& local, const Workspaces& workspaces, const Range* parts) {
+void run_rank(const Task& task, const RankArguments& local, const Workspaces& workspaces, const Range* parts,
+              Range lanes) {
   bool ok = true;
-  for (std::uint32_t lane = 0; lane < task.plan.lanes; ++lane)
+  for (auto lane = static_cast<std::uint32_t>(lanes.offset); lane < lanes.offset + lanes.bytes; ++lane)
     ok &= run_one_lane({{}, &task, &local, workspaces.at, lane}, parts);
   if (!ok && !fails_harmlessly<Memory>({{}, &task, &local, workspaces.at, 0})) hold_stream(local.mailbox->flags);
 }
@@ -50,13 +51,16 @@ void run_rank(const Task& task, const RankArguments& local, const Workspaces& wo
 // NOLINTBEGIN(performance-unnecessary-value-param): kernels take their arguments by value
 
 void collective(Launch launch) {
-  side_by_side(grid.y,
-               [&](unsigned rank) { run_rank(launch.task, launch.locals[rank], launch.workspaces, launch.parts); });
+  const Range lanes{launch.lanes_before, grid.x};
+  side_by_side(grid.y, [&](unsigned rank) {
+    run_rank(launch.task, launch.locals[rank], launch.workspaces, launch.parts, lanes);
+  });
 }
 
 void mixed(MixedLaunch launch) {
   side_by_side(grid.y, [&](unsigned rank) {
-    run_rank(launch.ranks[rank].task, launch.ranks[rank].local, launch.workspaces, launch.ranks[rank].parts);
+    run_rank(launch.ranks[rank].task, launch.ranks[rank].local, launch.workspaces, launch.ranks[rank].parts,
+             {0, launch.ranks[rank].task.plan.lanes});
   });
 }
 

@@ -220,7 +220,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     health().check_not_forked();
     Gpu gpu = where.gpu.value_or(Gpu{});
     claim_gpu(gpu.device);
-    if (where.async) gpu.stream = scheduler_.fork(gpu, channel);
+    if (where.async) gpu = {gpu.device, scheduler_.fork(gpu, channel), /*runs_beside=*/true};
     if (where.staging) where.staging->copy_in(gpu.stream);
     std::shared_ptr<GpuEvent> end = launch(gpu);
     if (where.staging) where.staging->copy_out(gpu.stream);

@@ -57,7 +57,7 @@ class Router {
         for (const Call& call : calls) net_.transport.watch([&] { net_.gpu_collectives.run(call, gpu, timeout); });
         return;
       }
-      connections_.gpu_executor()->run(calls, gpu.stream, timeout, companions);
+      connections_.gpu_executor()->run(calls, gpu, timeout, companions);
       if (wants_end) end = connections_.gpu_executor()->last_event();
     });
     if (!std::exchange(logs_gpu_, false)) return end;

@@ -16,6 +16,7 @@ namespace yali::detail {
 struct Gpu {
   int device;
   CudaStream stream;
+  bool runs_beside = false;  // the program's own kernels go on meanwhile
 };
 
 /// A point in a stream.
@@ -64,8 +65,7 @@ class GpuExecutor : public Monitored {
  public:
   /// Several calls run side by side, so every rank must give the same ones together. None of those may be fused or an
   /// alltoallv, choose an algorithm, or have companions.
-  virtual void run(std::span<const Call> calls, CudaStream stream, Timeout timeout,
-                   std::span<const Companion> companions) = 0;
+  virtual void run(std::span<const Call> calls, Gpu gpu, Timeout timeout, std::span<const Companion> companions) = 0;
   /// The end of the latest call.
   virtual std::shared_ptr<GpuEvent> last_event() = 0;
   /// Makes `stream` wait for the calls queued so far, graph replays aside.

@@ -157,7 +157,7 @@ class GpuCollectivesAcross final : Steps {
 
   void within_island(const Call& call) override {
     context_.home.health().check();
-    island_->run({&call, 1}, gpu_.stream, timeout_, {});
+    island_->run({&call, 1}, {gpu_.device, gpu_.stream}, timeout_, {});
   }
 
   void cross(std::span<Transfer> transfers) override {

@@ -27,6 +27,10 @@ inline constexpr std::uint32_t kLoadsInFlight = 32 * kKiB;
 /// What fills 450 GB/s over a round trip of 3 us.
 inline constexpr std::size_t kLinkWindow = 1'350'000;
 
+/// From this many bytes for a peer, an asynchronous call leaves multiprocessors to the program by running in turns.
+inline constexpr std::size_t kLongMove = 4 << 20;
+inline constexpr std::uint32_t kTurnsBesideCompute = 2;
+
 /// In a batch, a call takes one more lane for each so many bytes at the latest, and costs a lane about so many more.
 inline constexpr std::size_t kLongestBatchShare = 256 * kKiB;
 inline constexpr std::size_t kCallOverhead = 32 * kKiB;

@@ -23,50 +23,53 @@ __device__ __forceinline__ std::uint8_t head_in(std::uint64_t frame, Range range
   return (head & (element_bytes - 1)) != 0 ? 0 : lesser<std::size_t>(head, range.bytes);
 }
 
-/// A warp's share of one round: kInFlight / width rows of each input. A row has a vector for each thread.
+/// A warp's share of one round: kInFlight / width rows of each input, where a row has a vector for each thread. Place i
+/// holds row i / width of rank i % width. The width is no constant, since with a copy of the loads for each width, the
+/// compiler would wait for some before it makes the others.
 struct Rows {
   static constexpr std::uint32_t kBytes = kWarp * sizeof(Vector);
 
+  int width_bits;
   std::size_t offset;
-  std::uint32_t count;  // vectors in all rows of one input
+  int count;  // vectors in all rows of one input
   Vector vectors[kInFlight];
 
-  /// Row i of a rank goes to vectors[i * kWidth + rank].
-  template <int kWidth>
   __device__ __forceinline__ void fetch(const std::uint64_t* inputs, int ranks) {
-    const std::uint32_t thread = thread_index() % kWarp;
-    // A row that is out of step reaches into one more vector. Four threads take a word of it each.
-    const std::uint32_t helped = thread / 4 % kWidth;
-    const std::uint32_t rows_before = thread / 4 / kWidth + 1;
-    const std::uint64_t start = inputs[helped] + offset;
-    const bool is_shifted = helped < ranks && misalignment(start) != 0;
-    const auto* beyond = bits_as<const std::uint32_t*>(start - misalignment(start) + rows_before * kBytes);
-    const std::uint32_t overhang = is_shifted && rows_before * kWarp <= count ? __ldcg(beyond + thread % 4) : 0;
+    // Four threads work out where a place's row lies.
+    const int thread = static_cast<int>(thread_index() % kWarp);
+    const int rank = thread / 4 & ((1 << width_bits) - 1);
+    const int row = thread / 4 >> width_bits;
+    const bool exists = rank < ranks && row * int{kWarp} < count;
+    // A load that is not needed repeats another, because the compiler also waits for one that has a condition.
+    const std::uint64_t start = inputs[exists ? rank : 0] + offset + (exists ? row * kBytes : 0);
+    const std::uint32_t skip = exists ? misalignment(start) : 0;
+    const int last = exists ? count - row * int{kWarp} - (skip != 0 ? 0 : 1) : 0;
+    const auto* first = bits_as<const Vector*>(start - misalignment(start));
 #pragma unroll
-    for (int rank = 0; rank < kWidth; ++rank) {
-      const std::uint64_t at = inputs[rank] + offset;
-      const int left = rank >= ranks ? 0 : static_cast<int>(count - thread) + (misalignment(at) != 0 ? 1 : 0);
-      const auto* first = bits_as<const Vector*>(at - misalignment(at)) + thread;
-#pragma unroll
-      for (int i = 0; i < kInFlight / kWidth; ++i)
-        vectors[i * kWidth + rank] = load_if(i * int{kWarp} < left, first + i * kWarp, /*evict_early=*/true);
+    for (int i = 0; i < kInFlight; ++i) {
+      const auto* at = bits_as<const Vector*>(__shfl_sync(~0U, reinterpret_cast<std::uint64_t>(first), 4 * i));
+      vectors[i] = UserMemory::load(at + min(thread, __shfl_sync(~0U, last, 4 * i)));
     }
-    const std::uint32_t shifted = __ballot_sync(~0U, static_cast<int>(is_shifted));
+    const std::uint32_t shifted = __ballot_sync(~0U, static_cast<int>(skip != 0));
     if (shifted == 0) return;
+
+    // A row that is out of step reaches into one more vector, of which those threads take a word each.
+    const auto* beyond = reinterpret_cast<const std::uint32_t*>(first + kWarp);
+    const std::uint32_t overhang = skip != 0 && last >= int{kWarp} ? __ldcg(beyond + thread % 4) : 0;
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       if ((shifted >> 4 * i & 1) == 0) continue;
       auto next = bits_as<Values<std::uint32_t, 4>>(vectors[i]);
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
-        const std::uint32_t last = __shfl_sync(~0U, overhang, 4 * i + word);
-        next.at[word] = __shfl_sync(~0U, thread == 0 ? last : next.at[word], static_cast<int>(thread + 1));
+        const std::uint32_t extra = __shfl_sync(~0U, overhang, 4 * i + word);
+        next.at[word] = __shfl_sync(~0U, thread == 0 ? extra : next.at[word], thread + 1);
       }
-      vectors[i] = window(vectors[i], bits_as<Vector>(next), misalignment(inputs[i % kWidth] + offset));
+      vectors[i] = window(vectors[i], bits_as<Vector>(next), __shfl_sync(~0U, skip, 4 * i));
     }
   }
 
-  /// Writes vectors[i * kWidth] as row i of every output.
+  /// Writes the rows of rank 0's places to every output.
   template <int kWidth>
   __device__ __forceinline__ void deliver(const Pass& pass) const {
 #pragma unroll 1
@@ -111,12 +114,12 @@ __device__ __noinline__ void run_pass(Pass pass, ReduceArguments arguments) {
   const std::size_t end = start + (pass.range.bytes - pass.head) / sizeof(Vector) * sizeof(Vector);
 #pragma unroll 1
   for (std::size_t offset = start + threadIdx.x / kWarp * per_warp; offset < end; offset += kMoverWarps * per_warp) {
-    Rows rows{offset, static_cast<std::uint32_t>(lesser<std::size_t>(end - offset, per_warp) / sizeof(Vector)), {}};
+    const auto count = static_cast<int>(lesser<std::size_t>(end - offset, per_warp) / sizeof(Vector));
+    Rows rows{__ffs(width) - 1, offset, count, {}};
+    rows.fetch(pass.inputs, kCopies ? 1 : arguments.ranks);
     if constexpr (kCopies) {
-      rows.fetch<1>(pass.inputs, 1);
       rows.deliver<1>(pass);
     } else {
-      with_width(width, [&](auto fixed) { rows.fetch<decltype(fixed)::value>(pass.inputs, arguments.ranks); });
       Reducer::visit(arguments, [&](auto reduction) {
         reduce_in_place<decltype(reduction), Reducer::kMayScale>(rows.vectors, width, arguments);
       });

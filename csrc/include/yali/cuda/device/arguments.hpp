@@ -23,6 +23,7 @@ struct Workspaces {
 /// Passed by value, so that a captured graph owns its copy.
 struct Launch {
   Task task;
+  std::uint32_t lanes_before = 0;  // the first block's lane, where a call takes several launches
   Workspaces workspaces;
   RankArguments locals[kMaxDeviceRanks];  // one, unless several ranks of this process share the GPU
   Range parts[2 * kMaxDeviceRanks];

@@ -53,6 +53,7 @@ class CallBatch {
   YALI_SHARED void unpack_common(Launch& launch) const {
     launch.task.layout = common_.layout;
     launch.task.timeout_ns = common_.timeout_ns;
+    launch.lanes_before = 0;
     launch.workspaces = common_.workspaces;
     launch.locals[0].rank = common_.rank;
     launch.locals[0].mailbox = common_.mailbox;

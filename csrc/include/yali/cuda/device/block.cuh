@@ -49,7 +49,7 @@ __device__ __forceinline__ void fill_with_nans(std::byte* output, std::size_t by
 }
 
 __device__ __forceinline__ Link link_of(const Launch& launch, Flag flag = {}) {
-  return {flag, &launch.task, &launch.locals[blockIdx.y], launch.workspaces.at, blockIdx.x};
+  return {flag, &launch.task, &launch.locals[blockIdx.y], launch.workspaces.at, launch.lanes_before + blockIdx.x};
 }
 
 /// The reverse. Code that is out of line takes the launch and the flag, which hold far fewer registers than a Link.

@@ -123,6 +123,7 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
   if (threadIdx.x == 0) {
     const auto& own = mixed.ranks[blockIdx.y];
     launch.task = own.task;
+    launch.lanes_before = 0;
     launch.workspaces = mixed.workspaces;
     launch.locals[blockIdx.y] = own.local;
     memcpy(launch.parts, own.parts, sizeof(own.parts));

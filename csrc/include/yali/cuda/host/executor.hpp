@@ -15,9 +15,9 @@ class Executor final : public GpuExecutor {
     launch_.workspaces = path().workspaces();
   }
 
-  void run(std::span<const Call> calls, CudaStream stream, Timeout timeout,
-           std::span<const Companion> companions) override {
+  void run(std::span<const Call> calls, Gpu gpu, Timeout timeout, std::span<const Companion> companions) override {
     const OnDevice on_device(connection_.device, connection_.context);
+    CudaStream stream = gpu.stream;
     connection_.order->enqueue(stream, [&, this](bool capturing) {
       if (calls.size() > 1) {
         launch_batch(calls, stream, timeout, capturing);
@@ -25,7 +25,10 @@ class Executor final : public GpuExecutor {
         prepare(calls[0], make_task(calls[0], connection_.setting, timeout), capturing);
         if (!companions.empty()) return launch_with(companions, stream, timeout);
         await_late_ranks(launch_, launch_.task.plan.lanes, stream, capturing);
-        launch_lanes(calls[0].fusion, 1, stream);
+        const std::uint32_t lanes = launch_.task.plan.lanes;
+        const std::uint32_t blocks =
+            gpu.runs_beside ? blocks_beside_compute(calls[0], connection_.setting.tuning) : lanes;
+        blocks < lanes ? launch_in_turns(blocks, stream) : launch_lanes(calls[0].fusion, 1, stream);
       }
       last_node_ = capturing ? last_node_of(stream) : nullptr;
     });
@@ -168,6 +171,15 @@ class Executor final : public GpuExecutor {
     if (fusion.kernel_for == nullptr) return launch(kernels.collective(task.fingerprint, task.plan), lanes, launch_);
     const void* arguments[] = {fusion.operation, &launch_};
     launch_untyped(fusion.kernel_for(task.plan), lanes, arguments);
+  }
+
+  /// All ranks run their lanes in rising order, so each may choose how many at a time.
+  void launch_in_turns(std::uint32_t blocks, CudaStream stream) {
+    Launch turn = launch_;
+    const Plan& plan = turn.task.plan;
+    for (; turn.lanes_before < plan.lanes; turn.lanes_before += blocks)
+      launch(kernels.collective(turn.task.fingerprint, plan),
+             {std::min(blocks, plan.lanes - turn.lanes_before), kBlockThreads, stream}, turn);
   }
 
   void launch_with(std::span<const Companion> companions, CudaStream stream, Timeout timeout) {

@@ -66,11 +66,13 @@ class Allocation : NonCopyable {
   }
 
   /// The one that is mapped there, only to be shared.
-  explicit Allocation(std::byte* mapped) : bytes_(0) {
+  Allocation(std::size_t bytes, std::byte* mapped) : bytes_(bytes) {
     check(YALI_DRIVER(cuMemRetainAllocationHandle)(&handle_, mapped), "find an allocation");
   }
 
   ~Allocation() { release_(handle_); }
+
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
 
   [[nodiscard]] Descriptor share() const {
     int number = -1;

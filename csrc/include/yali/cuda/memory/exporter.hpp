@@ -35,7 +35,7 @@ class Exporter {
     const SegmentDriver::Room room = driver_.room();
     // Only what has long been idle makes way, or a program that cycles through too many would do nothing but map.
     const auto now = UseTracker::Clock::now();
-    const bool is_crowded = now < last_refusal.load() + std::chrono::seconds(1) || wanted.size() == kSegmentSlots;
+    const bool is_crowded = now < last_refusal.load() + kRefusalLasts || wanted.size() == kSegmentSlots;
     const auto idle_since = now - std::chrono::seconds(10);
     bool must_retry = false;
     for (const std::uint32_t index : wanted) {
@@ -52,15 +52,26 @@ class Exporter {
       }
       if (slot.state == State::kDraining && driver_.read_pins(index) == 0) slot.state = State::kRecalling;
       if (slot.state == State::kRecalling && recall(index)) settle(slot);
-      if (slot.state == State::kPrivate && is_obsolete) {
+      if (slot.state == State::kPrivate && !is_obsolete) list(index, entry.segment, room);
+      // Retained memory would outlast a free that is not announced, so only what is exported stays retained then.
+      if (slot.state == State::kPrivate && (is_obsolete || entry.segment.may_change_silently)) {
+        driver_.release(entry.segment);
         uses_.forget(index, entry.last_use);
         continue;
       }
-      if (slot.state == State::kPrivate) list(index, entry.segment, room);
       if (slot.state == State::kExported) publish(index, entry, ask(index, entry.wanted_by));
       must_retry |= slot.state == State::kDraining;
     }
     return must_retry ? Next::kRetry : Next::kWatch;
+  }
+
+  /// Whether it would be exported now. For a while after a no, the driver is not asked again.
+  [[nodiscard]] bool would_export(const Segment& segment) const {
+    const auto now = UseTracker::Clock::now();
+    if (segment.bytes > limit_ || now < last_refusal.load() + kRefusalLasts) return false;
+    if (has_room_for(exported_in_process + segment.bytes, driver_.room())) return true;
+    last_refusal = now;
+    return false;
   }
 
   /// Whether a kernel of this rank's may still use the peers' mappings of the slot's segment.
@@ -87,6 +98,8 @@ class Exporter {
   }
 
  private:
+  static constexpr std::chrono::seconds kRefusalLasts{1};
+
   enum class State { kPrivate, kExported, kDraining, kRecalling };
 
   struct Slot {
@@ -110,9 +123,13 @@ class Exporter {
     }
   }
 
+  [[nodiscard]] bool has_room_for(std::size_t away, SegmentDriver::Room room) const {
+    return away <= limit_ && room.free >= away + room.total / 16;
+  }
+
   void list(std::uint32_t index, const Segment& segment, SegmentDriver::Room room) {
     const std::size_t away = exported_in_process.fetch_add(segment.bytes) + segment.bytes;
-    const bool fits = away <= limit_ && room.free >= away + room.total / 16;
+    const bool fits = has_room_for(away, room);
     if (!fits && segment.bytes <= limit_) last_refusal = UseTracker::Clock::now();
     const std::optional<SegmentHandle> handle = fits ? driver_.export_segment(segment) : std::nullopt;
     if (!handle) {

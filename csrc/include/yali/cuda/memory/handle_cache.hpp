@@ -71,8 +71,12 @@ class HandleCache {
 
   SegmentRef expose(const Segment& segment, const Use& use) {
     if (segment.id == 0 || (use.lasts && segment.may_change_silently)) return {};
+    const bool retains = segment.is_virtual && uses_.is_about_to_want(segment, use);
+    if (retains && ((segment.may_change_silently && !exporter_.would_export(segment)) || !driver_.retain(segment)))
+      return {};
     bool news = false;
     const SegmentRef ref = uses_.note(segment, use, news);
+    if (retains && ref.ticket == 0) driver_.release(segment);  // there was no slot for it
     if (news) own_.ring();
     return ref;
   }

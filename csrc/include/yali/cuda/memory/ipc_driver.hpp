@@ -28,7 +28,7 @@ class IpcDriver final : public SegmentDriver {
 
   Segment describe(const std::byte* buffer, std::size_t bytes) override {
     const PointerInfo info(buffer);
-    if (info.is_from_malloc == 0) return VirtualSegments::describe(info.piece, buffer + bytes);
+    if (info.is_from_malloc == 0) return run_of_pieces(info.piece, buffer + bytes);
     return buffer + bytes <= info.whole.base + info.whole.bytes ? info.whole : Segment{};
   }
 
@@ -44,8 +44,23 @@ class IpcDriver final : public SegmentDriver {
     return {room.free / tenants_, room.total / tenants_};
   }
 
+  bool retain(const Segment& segment) override try {
+    const OnDevice on_device(device_);
+    const BesideCapture beside_capture;
+    const std::lock_guard lock(retained_mutex_);
+    retained_.try_emplace(segment.id, segment);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+
+  void release(const Segment& segment) override {
+    const std::lock_guard lock(retained_mutex_);
+    retained_.erase(segment.id);
+  }
+
   std::optional<SegmentHandle> export_segment(const Segment& segment) override {
-    if (VirtualSegments::is_one(segment)) return VirtualSegments::export_segment(segment, device_);
+    if (segment.is_virtual) return export_retained(segment);
     cudaIpcMemHandle_t handle{};
     if (cudaIpcGetMemHandle(&handle, segment.base) != cudaSuccess) return std::nullopt;
     return std::bit_cast<SegmentHandle>(handle);
@@ -60,11 +75,14 @@ class IpcDriver final : public SegmentDriver {
   std::uint64_t read_pins(std::uint32_t slot) override { return read(&table()->entries[slot].pins); }
 
   std::byte* open(const SegmentHandle& handle) override {
-    if (!VirtualSegments::is_one(handle)) return mappings_.open(handle);
-    DeviceMemory memory = VirtualSegments::open(handle);
-    std::byte* at = memory.get();
-    if (at != nullptr) virtual_.emplace(at, std::move(memory));
-    return at;
+    if (!RetainedPieces::has_made(handle)) return mappings_.open(handle);
+    try {
+      DeviceMemory memory = RetainedPieces::open(handle);
+      std::byte* at = memory.get();
+      return virtual_.emplace(at, std::move(memory)).first->first;
+    } catch (const Error&) {
+      return nullptr;
+    }
   }
 
   void close(std::byte* mapping) override {
@@ -72,6 +90,14 @@ class IpcDriver final : public SegmentDriver {
   }
 
  private:
+  std::optional<SegmentHandle> export_retained(const Segment& segment) try {
+    const std::lock_guard lock(retained_mutex_);
+    const auto found = retained_.find(segment.id);
+    return found == retained_.end() ? std::nullopt : std::optional(found->second.handle());
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+
   void copy(void* to, const void* from, std::size_t bytes) {
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()), "reach the table of segments");
     check(cudaStreamSynchronize(stream_.get()), "reach the table of segments");
@@ -81,6 +107,8 @@ class IpcDriver final : public SegmentDriver {
   std::uint32_t tenants_;
   MappingContext& mappings_ = MappingContext::of(device_);
   std::map<std::byte*, DeviceMemory> virtual_;  // the peers'
+  std::mutex retained_mutex_;
+  std::map<std::uint64_t, RetainedPieces> retained_;  // by their ids
   std::mutex mutex_;
   PrivateStream stream_ = make_stream();
   MappedHost<Shifts> staging_ = allocate_mapped<Shifts>();

@@ -13,6 +13,7 @@ struct Segment {
   std::uint64_t id = 0;  // never used twice, unlike the address. Zero for memory that cannot be shared.
   std::byte* base = nullptr;
   std::size_t bytes = 0;
+  bool is_virtual = false;           // see virtual_segments.hpp
   bool may_change_silently = false;  // see announced_ranges.hpp
 };
 
@@ -31,9 +32,12 @@ class SegmentDriver {
   // Any thread.
   /// The one that holds all of that buffer.
   virtual Segment describe(const std::byte* buffer, std::size_t bytes) = 0;
+  virtual Room room() = 0;
+  /// A virtual segment can be exported only between these two. The first must come during a call on it.
+  virtual bool retain(const Segment& /*segment*/) { return true; }
+  virtual void release(const Segment& /*segment*/) {}
   // Each of the cache's two threads first calls enter(). These are for the one that exports...
   virtual void enter() = 0;
-  virtual Room room() = 0;
   virtual std::optional<SegmentHandle> export_segment(const Segment& segment) = 0;
   virtual void write_shifts(std::uint32_t slot, const Shifts& shifts) = 0;
   virtual std::uint64_t read_pins(std::uint32_t slot) = 0;

@@ -35,6 +35,14 @@ class UseTracker {
   };
   using All = std::array<Entry, kSegmentSlots>;
 
+  /// Whether note() would make it wanted.
+  bool is_about_to_want(const Segment& segment, const Use& use) {
+    const std::lock_guard lock(mutex_);
+    const auto known = slots_.find(segment.id);
+    if (known == slots_.end()) return use.lasts;
+    return all_[known->second].wanted_by == 0 && (use.lasts || use.call != all_[known->second].first_call);
+  }
+
   /// Sets `news` if more is wanted than before.
   SegmentRef note(const Segment& segment, const Use& use, bool& news) {
     const std::lock_guard lock(mutex_);

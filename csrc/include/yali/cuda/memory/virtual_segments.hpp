@@ -3,7 +3,12 @@
 // Such a segment is the run of pieces, each one allocation of cuMemCreate's, that a buffer touches. Its id is a hash of
 // theirs, so it changes when any of them does. A peer fetches one piece's descriptor at a time from a thread of the
 // owner's, and maps them side by side.
+//
+// The driver crashes if it is asked for the allocation at an address that has just been unmapped. So the pieces are
+// retained during a call on the buffer, when the program cannot free it.
 #pragma once
+
+#include <deque>
 
 #include "yali/cuda/memory/announced_ranges.hpp"
 #include "yali/cuda/memory/device_memory.hpp"
@@ -44,79 +49,90 @@ struct PointerInfo {
   Segment piece;  // or else this, whose id is zero if it cannot be shared
 };
 
-/// Any thread.
-class VirtualSegments {
+/// From that piece up to the one that holds the byte before `end`.
+inline Segment run_of_pieces(Segment piece, const std::byte* end) {
+  Segment run{.base = piece.base, .is_virtual = true};
+  for (; piece.id != 0; piece = PointerInfo(run.base + run.bytes).piece) {
+    const std::uint64_t mixed = (run.id + piece.id) * 0x9e3779b97f4a7c15;
+    run.id = (mixed ^ mixed >> 31) * 0xbf58476d1ce4e5b9 | std::uint64_t{1} << 63;  // beyond CUDA's own ids
+    run.bytes += piece.bytes;
+    if (run.base + run.bytes < end) continue;
+    run.may_change_silently = !AnnouncedRanges::all().cover(run.base, run.bytes);
+    return run;
+  }
+  return {};
+}
+
+/// A segment's pieces, which peers can map for as long as this lives. Their memory lives as long.
+class RetainedPieces : NonCopyable {
  public:
-  /// From that piece up to the one that holds the byte before `end`.
-  static Segment describe(Segment piece, const std::byte* end) {
-    Segment run{.base = piece.base};
-    for (; piece.id != 0; piece = PointerInfo(run.base + run.bytes).piece) {
-      run.id = chained(run.id, piece.id);
-      run.bytes += piece.bytes;
-      if (run.base + run.bytes < end) continue;
-      run.may_change_silently = !AnnouncedRanges::all().cover(run.base, run.bytes);
-      return run;
-    }
-    return {};
+  /// With its GPU current.
+  explicit RetainedPieces(const Segment& segment) : bytes_(segment.bytes) {
+    for (std::size_t done = 0; done < segment.bytes; done += pieces_.back().bytes())
+      pieces_.emplace_back(PointerInfo(segment.base + done).piece.bytes, segment.base + done);
+    const std::lock_guard lock(registry().mutex);
+    registry().all[key_] = this;
   }
 
-  static bool is_one(const Segment& segment) { return (segment.id & kMark) != 0; }
-  static bool is_one(const SegmentHandle& handle) { return std::bit_cast<Handle>(handle).magic == kMagic; }
+  ~RetainedPieces() {
+    const std::lock_guard lock(registry().mutex);
+    registry().all.erase(key_);
+    release_on(device_, [this] { pieces_.clear(); });
+  }
 
-  static std::optional<SegmentHandle> export_segment(const Segment& segment, int device) try {
+  [[nodiscard]] SegmentHandle handle() const {
     static const std::uint64_t server = DescriptorServer::start(share);
-    return std::bit_cast<SegmentHandle>(Handle{kMagic, server, segment.id,
-                                               reinterpret_cast<std::uint64_t>(segment.base), segment.bytes,
-                                               static_cast<std::uint64_t>(device)});
-  } catch (const Error&) {
-    return std::nullopt;
+    return std::bit_cast<SegmentHandle>(Handle{kMagic, server, key_, bytes_, pieces_.size()});
   }
 
-  /// With the GPU current that is to use it. Null if it cannot be mapped, or is not there any more.
-  static DeviceMemory open(const SegmentHandle& given) try {
+  static bool has_made(const SegmentHandle& handle) { return std::bit_cast<Handle>(handle).magic == kMagic; }
+
+  /// In a peer, with the GPU current that is to use it.
+  static DeviceMemory open(const SegmentHandle& given) {
     const auto handle = std::bit_cast<Handle>(given);
     DeviceMemory memory = reserve_addresses(handle.bytes);
-    std::uint64_t id = 0;
-    for (std::size_t done = 0; done < handle.bytes;) {
-      const auto [descriptor, about] = DescriptorServer::fetch(handle.server, {handle.base + done, handle.device});
-      const auto [piece_id, bytes] = about;
-      if ((done += bytes) > handle.bytes) return nullptr;
-      Allocation(bytes, descriptor, /*peer=*/-1).append_to(memory);
-      id = chained(id, piece_id);
+    for (std::uint64_t index = 0; index < handle.pieces; ++index) {
+      const DescriptorServer::Answer piece = DescriptorServer::fetch(handle.server, {handle.key, index});
+      Allocation(piece.about[0], piece.descriptor, /*peer=*/-1).append_to(memory);
     }
-    return id == handle.id ? std::move(memory) : nullptr;
-  } catch (const Error&) {
-    return nullptr;
+    return memory;
   }
 
  private:
-  static constexpr std::uint64_t kMark = std::uint64_t{1} << 63;  // beyond CUDA's own ids
   static constexpr std::uint64_t kMagic = 0x6d6d762d696c6179;
 
   struct Handle {
     std::uint64_t magic;
     std::uint64_t server;
-    std::uint64_t id;
-    std::uint64_t base;
+    std::uint64_t key;
     std::size_t bytes;
-    std::uint64_t device;
-    std::uint64_t unused[2] = {};
+    std::size_t pieces;
+    std::uint64_t unused[3] = {};
   };
 
-  static std::uint64_t chained(std::uint64_t before, std::uint64_t piece) {
-    const std::uint64_t mixed = (before + piece) * 0x9e3779b97f4a7c15;
-    return kMark | (mixed ^ mixed >> 31) * 0xbf58476d1ce4e5b9;
-  }
+  struct Registry {
+    std::mutex mutex;
+    std::map<std::uint64_t, const RetainedPieces*> all;
+    std::atomic<std::uint64_t> made = 0;
+  };
+
+  static Registry& registry() { return process_wide<Registry>(); }
 
   static DescriptorServer::Answer share(Datagram::Text wanted) {
-    auto* start = std::bit_cast<std::byte*>(wanted[0]);
-    const OnDevice on_device(static_cast<int>(wanted[1]));
+    const auto [key, index] = wanted;
+    const std::lock_guard lock(registry().mutex);
+    const auto found = registry().all.find(key);
+    if (found == registry().all.end() || index >= found->second->pieces_.size()) throw Error("there is no such piece");
+    const OnDevice on_device(found->second->device_);
     const BesideCapture beside_capture;
-    const Segment piece = PointerInfo(start).piece;
-    Descriptor shared = Allocation(start).share();
-    if (piece.id == 0 || PointerInfo(start).piece.id != piece.id) throw Error("the piece has been unmapped");
-    return {std::move(shared), {piece.id, piece.bytes}};
+    const Allocation& piece = found->second->pieces_[index];
+    return {piece.share(), {piece.bytes()}};
   }
+
+  std::uint64_t key_ = ++registry().made;
+  int device_ = current_device();
+  std::size_t bytes_;
+  std::deque<Allocation> pieces_;
 };
 
 }  // namespace yali::detail::cuda
