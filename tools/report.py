@@ -64,6 +64,7 @@ def benchmarks(arguments: argparse.Namespace) -> Iterator[Step]:
         return
     yield step("all_reduce", "collectives")
     yield step("collectives", "collectives", "--calls all --sizes 1K 64K 1M 16M 256M --dtypes bfloat16 --peers")
+    yield step("everyday", "everyday")
     yield step("rms_norm", "rms_norm")
     yield step("steps", "steps")
     yield step("host_memory", "host_memory")

@@ -40,8 +40,9 @@ inline constexpr std::uint32_t kFlaggedChunk = 64 * kPacketData;
 inline constexpr std::size_t kLongestFlagged = 32 * kKiB;
 inline constexpr std::size_t kMessagesPerLaunch = 32;
 
-/// A power of two. The more peers a rank may have, the less memory each gets.
-constexpr std::uint32_t message_lanes(std::uint32_t ranks) { return 512 / std::bit_ceil(std::max(ranks, 2U)); }
+/// A power of two. A rank with several peers has as few for each as fill a link, to save memory.
+constexpr std::uint32_t message_lanes(std::uint32_t ranks) { return ranks <= 2 ? 256 : 128; }
+static_assert(message_lanes(kMaxDeviceRanks) * kLongestChunk >= kLinkWindow);
 
 /// Short chunks spread a short message over the lanes, and long ones make fewer fences.
 inline std::uint32_t message_chunk(std::size_t bytes, std::uint32_t lanes) {
