@@ -75,6 +75,7 @@ class Driver final : public SegmentDriver {
     return holds_it ? found->second : Segment{};
   }
 
+  bool is_still_there(const Segment& segment) override { return describe(segment.base, 1).id == segment.id; }
   void enter() override {}
   Room room() override { return {gpu_.free, kTotal}; }
 

@@ -85,10 +85,6 @@ CUresult get_attributes(unsigned count, CUpointer_attribute* names, void** value
   return CUDA_SUCCESS;
 }
 
-CUresult get_attribute(void* value, CUpointer_attribute name, CUdeviceptr pointer) {
-  return get_attributes(1, &name, &value, pointer);
-}
-
 CUresult open_segment(CUdeviceptr* at, CUipcMemHandle given, unsigned /*flags*/) {
   IpcHandle handle{};
   std::memcpy(&handle, &given, sizeof(handle));
@@ -182,7 +178,6 @@ CUresult free_addresses(CUdeviceptr at, std::size_t bytes) {
 void* memory_function(const std::string& name) {
   const std::map<std::string, void*> functions{
       {"cuPointerGetAttributes", reinterpret_cast<void*>(get_attributes)},
-      {"cuPointerGetAttribute", reinterpret_cast<void*>(get_attribute)},
       {"cuIpcOpenMemHandle", reinterpret_cast<void*>(open_segment)},
       {"cuIpcCloseMemHandle", reinterpret_cast<void*>(close_segment)},
       {"cuMemCreate", reinterpret_cast<void*>(create)},

@@ -89,7 +89,7 @@ __device__ __forceinline__ std::uint64_t combine_words(const Combination& task, 
     }
     stack[depth++] = sums;
   }
-  return conclude<Reduction>(sums, width_for(task.ranks), {task.type, task.op, task.ranks, nullptr});
+  return conclude<Reduction>(sums, 0, {task.type, task.op, task.ranks, nullptr});
 }
 
 template <class = void>

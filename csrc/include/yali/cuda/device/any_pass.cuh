@@ -1,5 +1,8 @@
 // One pass of a block over some inputs, whose reduction goes to some outputs, for any reducer and any alignments.
 // Stream and Direct have loops of their own only for aligned copies and float sums.
+//
+// The inputs go through shared memory. So the next round's loads are under way while a warp works on this one's, which
+// hides what choosing the reduction costs, and a vector that is out of step is cut from two neighbours there.
 #pragma once
 
 #include "yali/cuda/device/reduce.cuh"
@@ -23,62 +26,78 @@ __device__ __forceinline__ std::uint8_t head_in(std::uint64_t frame, Range range
   return (head & (element_bytes - 1)) != 0 ? 0 : lesser<std::size_t>(head, range.bytes);
 }
 
-/// A warp's share of one round: kInFlight / width rows of each input, where a row has a vector for each thread. Place i
-/// holds row i / width of rank i % width. The width is no constant, since with a copy of the loads for each width, the
-/// compiler would wait for some before it makes the others.
-struct Rows {
-  static constexpr std::uint32_t kBytes = kWarp * sizeof(Vector);
+/// A warp's share of each round: kInFlight / width rows of every input, where a row has a vector for each thread.
+/// Place i holds row i / width of rank i % width.
+class Rows {
+ public:
+  /// Four threads work out where a place's row lies.
+  __device__ __forceinline__ Rows(const std::uint64_t* inputs, int ranks, int width, std::size_t start) {
+    const int place = static_cast<int>(threadIdx.x % kWarp / 4);
+    const int rank = place & (width - 1);
+    const int before = (place >> (__ffs(width) - 1)) * int{kWarp};
+    const std::uint64_t first = inputs[rank] + start + before * sizeof(Vector);
+    const std::uint32_t skip = rank < ranks ? misalignment(first) : 0;
+    first_ = first - skip;
+    // A row that is out of step reaches into one more vector.
+    missing_ = rank >= ranks ? int{kStreamTile} : before - (skip != 0 ? 1 : 0);
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) skips_ |= __shfl_sync(~0U, skip, 4 * i) << 4 * i;
+  }
 
-  int width_bits;
-  std::size_t offset;
-  int count;  // vectors in all rows of one input
-  Vector vectors[kInFlight];
-
-  __device__ __forceinline__ void fetch(const std::uint64_t* inputs, int ranks) {
-    // Four threads work out where a place's row lies.
+  /// Starts to load `count` vectors of each input, from so many bytes after the start.
+  __device__ __forceinline__ void request(std::size_t offset, int count) const {
     const int thread = static_cast<int>(thread_index() % kWarp);
-    const int rank = thread / 4 & ((1 << width_bits) - 1);
-    const int row = thread / 4 >> width_bits;
-    const bool exists = rank < ranks && row * int{kWarp} < count;
-    // A load that is not needed repeats another, because the compiler also waits for one that has a condition.
-    const std::uint64_t start = inputs[exists ? rank : 0] + offset + (exists ? row * kBytes : 0);
-    const std::uint32_t skip = exists ? misalignment(start) : 0;
-    const int last = exists ? count - row * int{kWarp} - (skip != 0 ? 0 : 1) : 0;
-    const auto* first = bits_as<const Vector*>(start - misalignment(start));
+    const std::uint64_t row = first_ + offset;
+    const int wanted = count - missing_;
+    const auto copy = [](Vector& to, std::uint64_t from, int index) {
+      start_copy(to, bits_as<const Vector*>(from) + index);
+    };
+    __syncwarp();
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const auto* at = bits_as<const Vector*>(__shfl_sync(~0U, reinterpret_cast<std::uint64_t>(first), 4 * i));
-      vectors[i] = UserMemory::load(at + min(thread, __shfl_sync(~0U, last, 4 * i)));
+      const std::uint64_t from = __shfl_sync(~0U, row, 4 * i);
+      if (thread < __shfl_sync(~0U, wanted, 4 * i)) copy(places()[i][thread], from, thread);
     }
-    const std::uint32_t shifted = __ballot_sync(~0U, static_cast<int>(skip != 0));
-    if (shifted == 0) return;
-
-    // A row that is out of step reaches into one more vector, of which those threads take a word each.
-    const auto* beyond = reinterpret_cast<const std::uint32_t*>(first + kWarp);
-    const std::uint32_t overhang = skip != 0 && last >= int{kWarp} ? __ldcg(beyond + thread % 4) : 0;
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if ((shifted >> 4 * i & 1) == 0) continue;
-      auto next = bits_as<Values<std::uint32_t, 4>>(vectors[i]);
-#pragma unroll
-      for (int word = 0; word < 4; ++word) {
-        const std::uint32_t extra = __shfl_sync(~0U, overhang, 4 * i + word);
-        next.at[word] = __shfl_sync(~0U, thread == 0 ? extra : next.at[word], thread + 1);
-      }
-      vectors[i] = window(vectors[i], bits_as<Vector>(next), __shfl_sync(~0U, skip, 4 * i));
-    }
+    if (thread % 4 == 0 && (skips_ >> thread & 0xf) != 0 && wanted > int{kWarp})
+      copy(places()[thread / 4][kWarp], row, kWarp);
   }
 
-  /// Writes the rows of rank 0's places to every output.
-  template <int kWidth>
-  __device__ __forceinline__ void deliver(const Pass& pass) const {
-#pragma unroll 1
-    for (std::uint32_t turns = pass.to * 0x101U >> pass.first & 0xff; turns != 0; turns &= turns - 1) {
-      const std::uint32_t rank = (pass.first + __ffs(static_cast<int>(turns)) - 1U) % kMaxDeviceRanks;
-      store_rows<UserMemory, kWidth>(bits_as<std::byte*>(pass.outputs[rank] + offset), vectors, count);
-    }
+  /// What was not requested is undefined.
+  __device__ __forceinline__ void take(Vector (&vectors)[kInFlight]) const {
+    const std::uint32_t thread = thread_index() % kWarp;
+    await_copies();
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) vectors[i] = places()[i][thread];
+    if (skips_ == 0) return;
+    const auto skips = static_cast<std::uint32_t>(unhoisted(static_cast<int>(skips_)));
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) vectors[i] = window(vectors[i], places()[i][thread + 1], skips >> 4 * i & 0xf);
   }
+
+ private:
+  using Place = Vector[kWarp + 1];
+
+  static __device__ __forceinline__ Place* places() {
+    __shared__ Place all[kMoverWarps][kInFlight];
+    return all[thread_index() / kWarp];
+  }
+
+  std::uint64_t first_;
+  int missing_;              // how many fewer than a round's count this thread's place has left for it
+  std::uint32_t skips_ = 0;  // each place's misalignment, as a hexadecimal digit
 };
+
+/// Writes the rows in rank 0's places to every output.
+template <int kWidth>
+__device__ __forceinline__ void deliver_rows(const Pass& pass, std::size_t offset, const Vector (&vectors)[kInFlight],
+                                             int count) {
+#pragma unroll 1
+  for (std::uint32_t turns = pass.to * 0x101U >> pass.first & 0xff; turns != 0; turns &= turns - 1) {
+    const std::uint32_t rank = (pass.first + __ffs(static_cast<int>(turns)) - 1U) % kMaxDeviceRanks;
+    store_rows<UserMemory, kWidth>(bits_as<std::byte*>(pass.outputs[rank] + offset), vectors, count);
+  }
+}
 
 /// One warp takes the two words before the whole vectors and the two after them, with four threads for each rank.
 template <class Reducer>
@@ -105,25 +124,36 @@ template <class Reducer>
 __device__ __noinline__ void run_pass(Pass pass, ReduceArguments arguments) {
   __builtin_assume(__isShared(pass.inputs));
   __builtin_assume(__isShared(pass.outputs));
+  if constexpr (!std::is_void_v<Reducer>) __builtin_assume(__isShared(arguments.factors));
   constexpr bool kCopies = std::is_void_v<Reducer>;
   if (threadIdx.x >= kMovers) return pass_over_edges<Reducer>(pass, arguments);
 
   const int width = kCopies ? 1 : width_for(arguments.ranks);
   const std::uint32_t per_warp = kStreamTile / width;
   const std::size_t start = pass.range.offset + pass.head;
-  const std::size_t end = start + (pass.range.bytes - pass.head) / sizeof(Vector) * sizeof(Vector);
+  const std::size_t bytes = (pass.range.bytes - pass.head) / sizeof(Vector) * sizeof(Vector);
+  const auto count_at = [&](std::size_t offset) {
+    return static_cast<int>(lesser<std::size_t>(bytes - offset, per_warp) / sizeof(Vector));
+  };
+  std::size_t next = threadIdx.x / kWarp * per_warp;
+  if (next >= bytes) return;
+  const Rows rows(pass.inputs, kCopies ? 1 : arguments.ranks, width, start);
+  rows.request(next, count_at(next));
 #pragma unroll 1
-  for (std::size_t offset = start + threadIdx.x / kWarp * per_warp; offset < end; offset += kMoverWarps * per_warp) {
-    const auto count = static_cast<int>(lesser<std::size_t>(end - offset, per_warp) / sizeof(Vector));
-    Rows rows{__ffs(width) - 1, offset, count, {}};
-    rows.fetch(pass.inputs, kCopies ? 1 : arguments.ranks);
+  while (next < bytes) {
+    const std::size_t offset = next;
+    Vector vectors[kInFlight];
+    rows.take(vectors);
+    if ((next += kMoverWarps * per_warp) < bytes) rows.request(next, count_at(next));
     if constexpr (kCopies) {
-      rows.deliver<1>(pass);
+      deliver_rows<1>(pass, start + offset, vectors, count_at(offset));
     } else {
       Reducer::visit(arguments, [&](auto reduction) {
-        reduce_in_place<decltype(reduction), Reducer::kMayScale>(rows.vectors, width, arguments);
+        reduce_in_place<decltype(reduction), Reducer::kMayScale>(vectors, width, arguments);
       });
-      with_width(width, [&](auto fixed) { rows.deliver<decltype(fixed)::value>(pass); });
+      with_width(width, [&](auto fixed) {
+        deliver_rows<decltype(fixed)::value>(pass, start + offset, vectors, count_at(offset));
+      });
     }
   }
 }

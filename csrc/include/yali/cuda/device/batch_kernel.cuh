@@ -6,23 +6,42 @@
 
 namespace yali::detail::cuda {
 
+__device__ __forceinline__ bool& is_last_call() {
+  __shared__ bool is_last;
+  return is_last;
+}
+
 /// A peer may take several launches for the same calls, so the next kernel must not start in the room that those need.
 template <class Lane>
 struct InBatch : Lane {
   using Lane::Lane;
 
-  __device__ __forceinline__ void note_all_present() { __syncwarp(); }
+  __device__ __forceinline__ void note_all_present() { is_last_call() ? Lane::note_all_present() : __syncwarp(); }
 };
 
-/// Spares the usual types a call for each word.
+/// Sums and averages of float32 and bfloat16.
+struct UsualSums {
+  using General = AnyReduction;
+
+  static __device__ __forceinline__ bool has_own_loops(const ReduceArguments& arguments) {
+    return arguments.op <= Op::kAvg && (arguments.type == DataType::kFloat32 || arguments.type == DataType::kBFloat16);
+  }
+
+  template <int kWidth>
+  static __device__ __forceinline__ std::uint64_t reduce(const std::uint64_t (&words)[kWidth],
+                                                         const ReduceArguments& arguments) {
+    return arguments.type == DataType::kFloat32 ? SumOf<float>::reduce(words, arguments)
+                                                : SumOf<BFloat16>::reduce(words, arguments);
+  }
+};
+
+/// Flash has no general pass.
 struct MostlySums {
   template <int kWidth>
   static __device__ __forceinline__ std::uint64_t reduce(const std::uint64_t (&words)[kWidth],
                                                          const ReduceArguments& arguments) {
-    const bool sums = arguments.op == Op::kSum || arguments.op == Op::kAvg;
-    if (sums && arguments.type == DataType::kFloat32) return SumOf<float>::reduce(words, arguments);
-    if (sums && arguments.type == DataType::kBFloat16) return SumOf<BFloat16>::reduce(words, arguments);
-    return AnyReduction::reduce(words, arguments);
+    return UsualSums::has_own_loops(arguments) ? UsualSums::reduce(words, arguments)
+                                               : AnyReduction::reduce(words, arguments);
   }
 };
 
@@ -36,11 +55,12 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
   for (std::uint32_t index = batch.next_call(blockIdx.x, 0); index < CallBatch::kMostCalls;
        index = batch.next_call(blockIdx.x, index + 1)) {
     if (threadIdx.x == 0) batch.unpack_call(index, launch);
+    if (threadIdx.x == kWarp) is_last_call() = batch.next_call(blockIdx.x, index + 1) == CallBatch::kMostCalls;
     __syncthreads();
     const bool is_flash = launch.task.plan.wire == Wire::kFlash;
     if (reduces(launch.task.fingerprint.collective)) {
       is_flash ? run_reduction<InBatch<FlashLane<MostlySums>>>(launch)
-               : run_reduction<InBatch<DirectLane<AnyReduction>>>(launch);
+               : run_reduction<InBatch<DirectLane<UsualSums>>>(launch);
     } else {
       is_flash ? run_exchange<InBatch<FlashLane<void>>>(launch) : run_exchange<InBatch<DirectLane<void>>>(launch);
     }

@@ -48,7 +48,7 @@ class DirectLane : public StreamLane<Reducer> {
   __device__ __forceinline__ void combine(Range range, std::uint32_t to) {
     const ReduceArguments arguments = this->reduce_arguments();
     if constexpr (kHasOwnLoops<Reducer>) {
-      if (is_aligned(range, all_ranks(link), to)) {
+      if (Reducer::has_own_loops(arguments) && is_aligned(range, all_ranks(link), to)) {
         return with_width(link.ranks(), [&](auto width) {
           constexpr int kWidth = decltype(width)::value;
           constexpr int kBatch = kInFlight / kWidth;
@@ -63,8 +63,8 @@ class DirectLane : public StreamLane<Reducer> {
       }
     }
     const std::uint64_t* inputs = addresses().received[kSend];
-    run_pass<Reducer>(pass_from(inputs, range, to, head_in(inputs[0], range, element_bytes(arguments.type))),
-                      arguments);
+    run_pass<typename Reducer::General>(
+        pass_from(inputs, range, to, head_in(inputs[0], range, element_bytes(arguments.type))), arguments);
   }
 
   __device__ __forceinline__ void fan_out(int source, Range range, std::uint32_t to) {

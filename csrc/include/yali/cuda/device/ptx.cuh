@@ -149,11 +149,11 @@ struct Math {
 };
 
 #if __CUDA_ARCH__ >= 890
-/// The bits of the same value as a float16.
-__device__ __forceinline__ std::uint16_t half_of_e4m3(std::uint16_t bits) {
-  std::uint32_t pair = 0;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bits));
-  return static_cast<std::uint16_t>(pair);
+/// The same two values as float16s.
+__device__ __forceinline__ std::uint32_t halves_of_e4m3(std::uint16_t pair) {
+  std::uint32_t halves = 0;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
 }
 
 /// Two float8s. Unlike Float8::nearest, it makes an infinity finite.
@@ -185,6 +185,27 @@ __device__ __forceinline__ ulonglong2 load_if(bool wanted, const ulonglong2* at,
   if (wanted) value = __ldcg(at);
 #endif
   return value;
+}
+
+/// Into shared memory, from data that is read once. It takes no register meanwhile.
+__device__ __forceinline__ void start_copy(ulonglong2& to, const ulonglong2* from) {
+#if __CUDA_ARCH__ >= 800
+  std::uint64_t early = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(early));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
+               :
+               : "r"(static_cast<std::uint32_t>(__cvta_generic_to_shared(&to))), "l"(from), "l"(early)
+               : "memory");
+#else
+  to = __ldcg(from);
+#endif
+}
+
+/// This thread's own.
+__device__ __forceinline__ void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" : : : "memory");
+#endif
 }
 
 __device__ __forceinline__ void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" : : "l"(at)); }

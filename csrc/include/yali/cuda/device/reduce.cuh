@@ -54,17 +54,37 @@ __device__ __forceinline__ Sum widen(T value) {
     return __half2float(__ushort_as_half(value.bits));
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     return __uint_as_float(std::uint32_t{value.bits} << 16);
-  } else if constexpr (std::is_same_v<T, Float8E5M2>) {
-    return widen<Sum>(Float16{static_cast<std::uint16_t>(value.bits << 8)});
-  } else if constexpr (std::is_same_v<T, Float8E4M3>) {
-#if __CUDA_ARCH__ >= 890
-    return widen<Sum>(Float16{half_of_e4m3(value.bits)});
-#else
-    return value.template widened<Math>();
-#endif
   } else {
     return value;
   }
+}
+
+/// A float16 holds every float8.
+template <class T>
+__device__ __forceinline__ float2 widen_pair(std::uint16_t pair) {
+  if constexpr (T::kHasInfinity) return __half22float2(bits_as<__half2>(__byte_perm(pair, 0, 0x1404)));
+#if __CUDA_ARCH__ >= 890
+  return __half22float2(bits_as<__half2>(halves_of_e4m3(pair)));
+#else
+  return {T{static_cast<std::uint8_t>(pair)}.template widened<Math>(),
+          T{static_cast<std::uint8_t>(pair >> 8)}.template widened<Math>()};
+#endif
+}
+
+template <class Sum, class T, int kCount = sizeof(std::uint64_t) / sizeof(T)>
+__device__ __forceinline__ Values<Sum, kCount> widen_word(std::uint64_t word) {
+  Values<Sum, kCount> sums;
+#pragma unroll
+  for (int i = 0; i < kCount; i += kIsFloat8<T> ? 2 : 1) {
+    if constexpr (kIsFloat8<T>) {
+      const float2 pair = widen_pair<T>(bits_as<Values<std::uint16_t, 4>>(word).at[i / 2]);
+      sums.at[i] = pair.x;
+      sums.at[i + 1] = pair.y;
+    } else {
+      sums.at[i] = widen<Sum>(bits_as<Values<T, kCount>>(word).at[i]);
+    }
+  }
+  return sums;
 }
 
 template <class T>
@@ -110,10 +130,7 @@ __device__ __forceinline__ auto leaf(std::uint64_t word, int rank, const ReduceA
   using T = typename Reduction::Element;
   using Sum = typename Reduction::Sum;
   constexpr int kCount = sizeof(std::uint64_t) / sizeof(T);
-  const auto elements = bits_as<Values<T, kCount>>(word);
-  Values<Sum, kCount> sums;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) sums.at[i] = widen<Sum>(elements.at[i]);
+  Values<Sum, kCount> sums = widen_word<Sum, T>(word);
   if constexpr (kMayScale && std::is_floating_point_v<Sum> && Reduction::kOp == Op::kSum) {
     if (arguments.op == Op::kPremulSum) {
       const double given = arguments.factors[rank];
@@ -144,15 +161,19 @@ __device__ __forceinline__ auto fold(const std::uint64_t (&words)[kWidth], const
   }
 }
 
-/// Rounded towards zero. A GPU has no instruction that divides integers, and a shift does for most groups.
+/// Rounded towards zero, for the sums of an island. A GPU has no instruction that divides integers.
 template <class Sum>
 __device__ __forceinline__ Sum quotient(Sum sum, int ranks) {
-  if ((ranks & (ranks - 1)) != 0) return sum / static_cast<Sum>(ranks);
-  return (sum + (std::is_signed_v<Sum> && static_cast<std::make_signed_t<Sum>>(sum) < 0 ? ranks - 1 : 0)) >>
-         (__ffs(ranks) - 1);
+  if constexpr (sizeof(Sum) == 4) {
+    // Such a sum is of 16-bit numbers, so the reciprocal's excess adds less than an eighth.
+    return __mulhi(4 * sum, (1 << 30) / ranks + 1) + (sum < 0 ? 1 : 0);
+  } else {
+    if ((ranks & (ranks - 1)) != 0) return sum / static_cast<Sum>(ranks);
+    return (sum + (std::is_signed_v<Sum> && static_cast<std::int64_t>(sum) < 0 ? ranks - 1 : 0)) >> (__ffs(ranks) - 1);
+  }
 }
 
-/// What follows the tree: an average's division, and the one rounding.
+/// What follows the tree: an average's division, and the one rounding. Across islands the width is zero.
 template <class Reduction, class Sum, int kCount>
 __device__ __forceinline__ std::uint64_t conclude(Values<Sum, kCount> sums, int width,
                                                   const ReduceArguments& arguments) {
@@ -167,7 +188,8 @@ __device__ __forceinline__ std::uint64_t conclude(Values<Sum, kCount> sums, int 
     }
   } else if constexpr (Reduction::kOp == Op::kAvg) {
 #pragma unroll
-    for (Sum& sum : sums.at) sum = quotient(sum, arguments.ranks);
+    for (Sum& sum : sums.at)
+      sum = width != 0 ? quotient(sum, arguments.ranks) : sum / static_cast<Sum>(arguments.ranks);
   }
   return narrow<typename Reduction::Element>(sums);
 }
@@ -183,6 +205,7 @@ __device__ __forceinline__ std::uint64_t reduce_words(const std::uint64_t (&word
 template <class Reduction, bool kMayScale>
 __device__ __forceinline__ void reduce_trees(std::uint64_t (&words)[kMaxDeviceRanks], int width,
                                              const ReduceArguments& arguments) {
+  __builtin_assume(width != 0);
   const auto rank_at = [&](int index) { return index & (width - 1); };
   const auto pair = [&](int index) {
     auto sums = leaf<Reduction, kMayScale>(words[index], rank_at(index), arguments);
@@ -221,7 +244,10 @@ __device__ __forceinline__ void reduce_in_place(ulonglong2 (&vectors)[kMaxDevice
 /// SUM and AVG of one float type: what training and inference spend their time in.
 template <class T>
 struct SumOf {
+  using General = SumOf;
   static constexpr bool kMayScale = false;
+
+  static __device__ __forceinline__ bool has_own_loops(const ReduceArguments& /*arguments*/) { return true; }
 
   template <class Visit>
   static __device__ __forceinline__ void visit(const ReduceArguments& /*arguments*/, Visit body) {
@@ -245,6 +271,7 @@ inline __device__ __noinline__ std::uint64_t reduce_any(AllWords words, ReduceAr
 
 /// Every type and operator, chosen at run time, so that the kernels stay few.
 struct AnyReduction {
+  using General = AnyReduction;
   static constexpr bool kMayScale = true;
 
   template <class Visit>

@@ -7,9 +7,11 @@
 
 namespace yali::detail::cuda {
 
-/// Whether Stream and Direct have loops of their own for it, which they take if everything is aligned.
+/// Stream and Direct have loops of their own for such a reducer. What they cannot take goes to a pass with its General.
 template <class Reducer>
-inline constexpr bool kHasOwnLoops = !std::is_same_v<Reducer, AnyReduction>;
+inline constexpr bool kHasOwnLoops = requires {
+  &Reducer::has_own_loops;
+};
 
 /// Result i is the reduction of load(rank, i) over the ranks. All loads are in flight together.
 template <class Reducer, int kWidth, int kBatch, class Load>
@@ -74,7 +76,7 @@ class StreamLane : public Block {
   __device__ __forceinline__ void reduce(StreamBoxes boxes, const std::byte* own, std::byte* to, std::uint32_t bytes,
                                          bool /*shared*/, const StreamBoxes* onward, int only) {
     if constexpr (kHasOwnLoops<Reducer>) {
-      if (misalignment(own, to, bytes) == 0) {
+      if (misalignment(own, to, bytes) == 0 && Reducer::has_own_loops(reduce_arguments())) {
         return with_width(link.ranks(), [&](auto width) {
           reduce_up_to<decltype(width)::value>(boxes, reinterpret_cast<const Vector*>(own),
                                                reinterpret_cast<Vector*>(to), bytes / sizeof(Vector), onward, only);
@@ -82,7 +84,7 @@ class StreamLane : public Block {
       }
     }
     const auto input = [&](int rank) { return rank == link.rank() ? own : link.box(boxes, rank, link.rank()); };
-    run_pass<Reducer>(pass_between(input, to, bytes, onward, kNobody, only), reduce_arguments());
+    run_pass<typename Reducer::General>(pass_between(input, to, bytes, onward, kNobody, only), reduce_arguments());
   }
 
   __device__ __forceinline__ void copy(std::byte* to, const std::byte* from, std::uint32_t bytes) {

@@ -79,20 +79,20 @@ __device__ __forceinline__ void store_shifted(std::byte* at, Vector own, int cou
 }
 
 /// A warp writes `count` vectors at any alignment, of which vectors[i * kStride] holds row i.
-template <class To, int kStride>
-__device__ __forceinline__ void store_rows(std::byte* at, const Vector (&vectors)[kInFlight], std::uint32_t count) {
+template <class To, int kStride, int kVectors>
+__device__ __forceinline__ void store_rows(std::byte* at, const Vector (&vectors)[kVectors], std::uint32_t count) {
   if (misalignment(at) == 0) {
     const std::uint32_t thread = thread_index() % kWarp;
     const int left = static_cast<int>(count - thread);
 #pragma unroll
-    for (int i = 0; i < kInFlight / kStride; ++i) {
+    for (int i = 0; i < kVectors / kStride; ++i) {
       if (i * int{kWarp} < left) To::store(reinterpret_cast<Vector*>(at) + thread + i * kWarp, vectors[i * kStride]);
     }
     return;
   }
   int left = static_cast<int>(count);
 #pragma unroll
-  for (int i = 0; i < kInFlight / kStride && left > 0; ++i, left -= kWarp) {
+  for (int i = 0; i < kVectors / kStride && left > 0; ++i, left -= kWarp) {
     left = unhoisted(left);
     store_shifted<To>(at + i * kWarp * sizeof(Vector), vectors[i * kStride], lesser(left, int{kWarp}));
   }
@@ -108,13 +108,17 @@ inline __device__ __noinline__ void copy_unaligned(std::byte* to, const std::byt
   const bool has_odd = odd < (thread < sizeof(Vector) ? head : bytes);
   const std::byte odd_byte = has_odd ? from[odd] : std::byte{};
 
-  Vector vectors[kInFlight];
+  // With more rows at a time, every caller would have to spill its registers.
+  constexpr int kRows = kInFlight / 2;
+#pragma unroll 1
+  for (std::uint32_t done = 0; done < count; done += kRows * kWarp) {
+    Vector vectors[kRows];
 #pragma unroll
-  for (int i = 0; i < kInFlight; ++i) {
-    const std::uint32_t index = i * kWarp + thread;
-    vectors[i] = load_if(index < count, reinterpret_cast<const Vector*>(from + head) + index, /*evict_early=*/true);
+    for (int i = 0; i < kRows; ++i)
+      vectors[i] =
+          SlotMemory::load(reinterpret_cast<const Vector*>(from + head) + lesser(done + i * kWarp + thread, count - 1));
+    store_rows<SlotMemory, 1>(to + head + done * sizeof(Vector), vectors, lesser(count - done, kRows * kWarp));
   }
-  store_rows<SlotMemory, 1>(to + head, vectors, count);
   if (has_odd) to[odd] = odd_byte;
 }
 

@@ -113,7 +113,9 @@ inline DeviceMemory allocate_zeroed(std::size_t bytes, cudaStream_t stream) {
 /// Unique over the life of the process, and 0 for memory that CUDA does not know.
 inline unsigned long long buffer_id(void* at) {
   unsigned long long id = 0;
-  YALI_DRIVER(cuPointerGetAttribute)(&id, CU_POINTER_ATTRIBUTE_BUFFER_ID, reinterpret_cast<CUdeviceptr>(at));
+  CUpointer_attribute name = CU_POINTER_ATTRIBUTE_BUFFER_ID;
+  void* value = &id;
+  YALI_DRIVER(cuPointerGetAttributes)(1, &name, &value, reinterpret_cast<CUdeviceptr>(at));
   return id;
 }
 

@@ -41,8 +41,7 @@ class Exporter {
     for (const std::uint32_t index : wanted) {
       const UseTracker::Entry& entry = all[index];
       Slot& slot = slots_[index];
-      const bool is_obsolete = entry.is_freed ||
-                               driver_.describe(entry.segment.base, entry.segment.bytes).id != entry.segment.id ||
+      const bool is_obsolete = entry.is_freed || !driver_.is_still_there(entry.segment) ||
                                (is_crowded && !entry.lasts && entry.last_use < idle_since);
       const bool is_tight = room.free < kept_in_process + room.total / 32;
       if (slot.state == State::kExported && (is_obsolete || is_tight)) {

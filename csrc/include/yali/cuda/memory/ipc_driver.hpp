@@ -32,6 +32,13 @@ class IpcDriver final : public SegmentDriver {
     return buffer + bytes <= info.whole.base + info.whole.bytes ? info.whole : Segment{};
   }
 
+  bool is_still_there(const Segment& segment) override {
+    if (!segment.is_virtual) return buffer_id(segment.base) == segment.id;
+    const std::lock_guard lock(retained_mutex_);
+    const auto found = retained_.find(segment.id);
+    return found != retained_.end() && found->second.are_still_mapped();
+  }
+
   void enter() override {
     check(cudaSetDevice(device_), "select the GPU");
     cudaStreamCaptureMode for_good = cudaStreamCaptureModeRelaxed;

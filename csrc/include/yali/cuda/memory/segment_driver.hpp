@@ -30,8 +30,9 @@ class SegmentDriver {
   virtual ~SegmentDriver() = default;
 
   // Any thread.
-  /// The one that holds all of that buffer.
+  /// The one that holds all of that buffer, which must not be freed meanwhile.
   virtual Segment describe(const std::byte* buffer, std::size_t bytes) = 0;
+  virtual bool is_still_there(const Segment& segment) = 0;
   virtual Room room() = 0;
   /// A virtual segment can be exported only between these two. The first must come during a call on it.
   virtual bool retain(const Segment& /*segment*/) { return true; }

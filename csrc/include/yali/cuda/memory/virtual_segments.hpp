@@ -4,8 +4,8 @@
 // theirs, so it changes when any of them does. A peer fetches one piece's descriptor at a time from a thread of the
 // owner's, and maps them side by side.
 //
-// The driver crashes if it is asked for the allocation at an address that has just been unmapped. So the pieces are
-// retained during a call on the buffer, when the program cannot free it.
+// The driver (580) crashes if one thread unmaps a piece while another retains it, or asks for more than its id and
+// range. So those happen only during a call on the buffer, when the program cannot free it.
 #pragma once
 
 #include <deque>
@@ -17,7 +17,7 @@
 
 namespace yali::detail::cuda {
 
-/// What the driver says of an address.
+/// What the driver says of an address that no thread can unmap meanwhile.
 struct PointerInfo {
   explicit PointerInfo(const void* address) {
     CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_BUFFER_ID,
@@ -68,8 +68,10 @@ class RetainedPieces : NonCopyable {
  public:
   /// With its GPU current.
   explicit RetainedPieces(const Segment& segment) : bytes_(segment.bytes) {
-    for (std::size_t done = 0; done < segment.bytes; done += pieces_.back().bytes())
-      pieces_.emplace_back(PointerInfo(segment.base + done).piece.bytes, segment.base + done);
+    for (std::size_t done = 0; done < segment.bytes; done += pieces_.back().bytes()) {
+      const Segment& piece = places_.emplace_back(PointerInfo(segment.base + done).piece);
+      pieces_.emplace_back(piece.bytes, piece.base);
+    }
     const std::lock_guard lock(registry().mutex);
     registry().all[key_] = this;
   }
@@ -78,6 +80,10 @@ class RetainedPieces : NonCopyable {
     const std::lock_guard lock(registry().mutex);
     registry().all.erase(key_);
     release_on(device_, [this] { pieces_.clear(); });
+  }
+
+  [[nodiscard]] bool are_still_mapped() const {
+    return std::ranges::all_of(places_, [](const Segment& piece) { return buffer_id(piece.base) == piece.id; });
   }
 
   [[nodiscard]] SegmentHandle handle() const {
@@ -132,6 +138,7 @@ class RetainedPieces : NonCopyable {
   std::uint64_t key_ = ++registry().made;
   int device_ = current_device();
   std::size_t bytes_;
+  std::vector<Segment> places_;
   std::deque<Allocation> pieces_;
 };
 
