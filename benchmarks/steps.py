@@ -10,6 +10,7 @@ matrices beside an asynchronous call. Each is also timed without its communicati
 import argparse
 import dataclasses
 import functools
+import gc
 from typing import Any
 
 import launch
@@ -104,13 +105,17 @@ def trainer(bench: Bench, kind: str, name: str, shape: Shape) -> tuple[Timer, Te
 
 def train(bench: Bench, kind: str) -> list[dict[str, Any]]:
     shape, timers, losses = TRAINED[bench.device.type], {}, {}
+    timers["silent"], _ = trainer(bench, kind, "silent", shape)
+    # With three whole models each, eight ranks would leave a GPU no room for zero-copy.
+    apart = bench.clock.medians({"silent": timers.pop("silent")}) if kind == "ddp" else {}
+    gc.collect()
+    torch.cuda.empty_cache()
     for name in bench.groups:
         timers[name], losses[name] = trainer(bench, kind, name, shape)
-    timers["silent"], _ = trainer(bench, kind, "silent", shape)
     row = {"step": kind, "mode": "eager", "model": dataclasses.asdict(shape)}
     checks = {"difference": difference(losses, LOSS_TOLERANCE, "losses")}
     before = bench.direct_calls()
-    figures = bench.clock.medians(timers)
+    figures = bench.clock.medians(timers) | apart
     for name, columns in figures.items():
         columns["ms"] = rounded(columns["us"] / 1e3)
         columns |= {"loss": rounded(float(losses[name][-1]))} if name in losses else {}

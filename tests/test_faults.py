@@ -14,7 +14,7 @@ import mortals
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import meet, new_group, settle, store
+from ranks import await_gpu, meet, new_group, settle, store
 from torch.utils.data import DataLoader
 
 
@@ -248,6 +248,24 @@ def _skipped_replay(rank, size, device):
 @pytest.mark.gpu
 def test_a_skipped_replay_stops_the_peers_kernels(ranks, released):
     ranks.run(3, _skipped_replay, "cuda")
+
+
+def _after_the_timeout(rank, size, device):
+    group, tensor = new_group(timeout=2), torch.ones(7, device=device)
+    meet("ready")
+    dist.all_reduce(tensor, group=group)
+    await_gpu(group)
+    for caller, awaited in ((1, "ranks 0, 2"), (0, "rank 2")):
+        if rank == caller:
+            with pytest.raises(dist.DistBackendError, match=f"timed out.* waiting for {awaited} "):
+                dist.all_reduce(tensor, group=group)
+                await_gpu(group)
+        meet(f"rank {caller} has failed")
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_starts_after_a_peers_timeout_names_the_rank_that_is_still_missing(ranks, released):
+    ranks.run(3, _after_the_timeout, "cuda")
 
 
 def _abort_reaches_messages(rank, size, device):

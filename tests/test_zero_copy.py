@@ -212,7 +212,7 @@ def _every_reduction(rank, size, device):
             assert_same_result(tensor, reference.reduce(inputs, name), f"{dtype} {name}")
 
 
-@pytest.mark.parametrize("size", [3, 4, 5])
+@pytest.mark.parametrize("size", [3, 4, 5, 6, 7])
 def test_every_type_and_operator_on_a_mapped_buffer(ranks, size):
     ranks.run(size, _every_reduction, "cuda")
 

@@ -178,7 +178,7 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
     const RankArguments* local = inner.link.local;
     const std::size_t offset = inner.link.share().offset;
     // Flash's sums stay in the block.
-    alignas(Vector) __shared__ std::byte kept[RunsDirect<Inner> ? 1 : kLongestFlashShare];
+    auto* kept = reinterpret_cast<std::byte*>(block_scratch());
     RankArguments detour = *local;
     detour.buffers.recv = RunsDirect<Inner> ? local->buffers.recv : kept - offset;
     if constexpr (!RunsDirect<Inner>) inner.link.local = &detour;

@@ -26,6 +26,15 @@ __device__ __forceinline__ std::uint8_t head_in(std::uint64_t frame, Range range
   return (head & (element_bytes - 1)) != 0 ? 0 : lesser<std::size_t>(head, range.bytes);
 }
 
+using Place = Vector[kWarp + 1];
+
+/// Shared memory for a pass, or in a kernel without passes for anything of up to kLongestFlashShare bytes.
+__device__ __forceinline__ Place* block_scratch() {
+  __shared__ Place all[kMoverWarps * kInFlight];
+  static_assert(sizeof(all) >= kLongestFlashShare);
+  return all;
+}
+
 /// A warp's share of each round: kInFlight / width rows of every input, where a row has a vector for each thread.
 /// Place i holds row i / width of rank i % width.
 class Rows {
@@ -76,12 +85,7 @@ class Rows {
   }
 
  private:
-  using Place = Vector[kWarp + 1];
-
-  static __device__ __forceinline__ Place* places() {
-    __shared__ Place all[kMoverWarps][kInFlight];
-    return all[thread_index() / kWarp];
-  }
+  static __device__ __forceinline__ Place* places() { return block_scratch() + thread_index() / kWarp * kInFlight; }
 
   std::uint64_t first_;
   int missing_;              // how many fewer than a round's count this thread's place has left for it

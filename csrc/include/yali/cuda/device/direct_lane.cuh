@@ -49,7 +49,7 @@ class DirectLane : public StreamLane<Reducer> {
     const ReduceArguments arguments = this->reduce_arguments();
     if constexpr (kHasOwnLoops<Reducer>) {
       if (Reducer::has_own_loops(arguments) && is_aligned(range, all_ranks(link), to)) {
-        return with_width(link.ranks(), [&](auto width) {
+        with_width(link.ranks(), [&](auto width) {
           constexpr int kWidth = decltype(width)::value;
           constexpr int kBatch = kInFlight / kWidth;
           each_batch<kBatch>(range, [&](std::size_t offset, std::uint32_t count) {
@@ -60,25 +60,29 @@ class DirectLane : public StreamLane<Reducer> {
             deliver<kWidth>(results, offset, count, to);
           });
         });
+        range = tail_of(range);
       }
     }
+    if (range.bytes == 0) return;
     const std::uint64_t* inputs = addresses().received[kSend];
     run_pass<typename Reducer::General>(
         pass_from(inputs, range, to, head_in(inputs[0], range, element_bytes(arguments.type))), arguments);
   }
 
   __device__ __forceinline__ void fan_out(int source, Range range, std::uint32_t to) {
-    if (!is_aligned(range, 1U << source, to)) {
-      const std::uint8_t head = head_in(addresses().received[kRecv][link.peer(1)], range, 1);
-      return run_pass<void>(pass_from(&addresses().received[kSend][source], range, to, head), {.ranks = 1});
-    }
-    const std::byte* from = addresses().input(source);
-    each_batch<kInFlight>(range, [&](std::size_t offset, std::uint32_t count) {
-      Vector vectors[kInFlight];
+    if (is_aligned(range, 1U << source, to)) {
+      const std::byte* from = addresses().input(source);
+      each_batch<kInFlight>(range, [&](std::size_t offset, std::uint32_t count) {
+        Vector vectors[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) vectors[i] = load(from + offset, i, count, true, /*evict_early=*/false);
-      deliver<1>(vectors, offset, count, to);
-    });
+        for (int i = 0; i < kInFlight; ++i) vectors[i] = load(from + offset, i, count, true, /*evict_early=*/false);
+        deliver<1>(vectors, offset, count, to);
+      });
+      range = tail_of(range);
+    }
+    if (range.bytes == 0) return;
+    const std::uint8_t head = head_in(addresses().received[kRecv][link.peer(1)], range, 1);
+    run_pass<void>(pass_from(&addresses().received[kSend][source], range, to, head), {.ranks = 1});
   }
 
   /// Deals tiles to the mover warps, moves first, so that all links are busy at once.
@@ -104,11 +108,11 @@ class DirectLane : public StreamLane<Reducer> {
  private:
   static constexpr std::uint32_t kRow = kMovers * sizeof(Vector);
 
-  /// Whether the range is whole vectors in the inputs and outputs that have a bit.
+  /// Whether the range starts at a whole vector in the inputs and outputs that have a bit.
   static __device__ __forceinline__ bool is_aligned(Range range, std::uint32_t from, std::uint32_t to) {
     const std::uint32_t index = thread_index() % (2 * kMaxDeviceRanks);
     const std::uint64_t start = addresses().received[index / kMaxDeviceRanks][index % kMaxDeviceRanks] + range.offset;
-    const std::uint32_t uneven = __ballot_sync(~0U, static_cast<int>(misalignment(start, range.bytes) != 0));
+    const std::uint32_t uneven = __ballot_sync(~0U, static_cast<int>(misalignment(start) != 0));
     return (uneven & (to << kMaxDeviceRanks | from)) == 0;
   }
 
@@ -122,11 +126,16 @@ class DirectLane : public StreamLane<Reducer> {
             head};
   }
 
+  /// What follows its last whole vector. The warp that moves nothing else takes that, meanwhile.
+  static __device__ __forceinline__ Range tail_of(Range range) {
+    return {range.offset + range.bytes - misalignment(range.bytes), misalignment(range.bytes)};
+  }
+
   /// Calls body(the offset of this thread's first vector, how many of the batch it has). They are a row apart.
   template <int kBatch, class Body>
   static __device__ __forceinline__ void each_batch(Range range, Body body) {
     if (thread_index() >= kMovers) return;
-    const std::size_t end = range.offset + range.bytes;
+    const std::size_t end = tail_of(range).offset;
 #pragma unroll 1
     for (std::size_t offset = range.offset + thread_index() * sizeof(Vector); offset < end; offset += kBatch * kRow) {
       body(offset,

@@ -141,6 +141,12 @@ struct Math {
     return value;
   }
 
+  static __device__ __forceinline__ double to_double(float value) {
+    double wide = 0;
+    asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(value));
+    return wide;
+  }
+
   static __device__ __forceinline__ float to_float(double value) {
     float rounded = 0;
     asm("cvt.rn.f32.f64 %0, %1;" : "=f"(rounded) : "d"(value));

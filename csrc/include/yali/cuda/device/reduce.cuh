@@ -161,15 +161,27 @@ __device__ __forceinline__ auto fold(const std::uint64_t (&words)[kWidth], const
   }
 }
 
-/// Rounded towards zero, for the sums of an island. A GPU has no instruction that divides integers.
+/// The same as dividing, for an island's sums and ranks. A GPU's own division is slow for integers and for zeros.
 template <class Sum>
 __device__ __forceinline__ Sum quotient(Sum sum, int ranks) {
-  if constexpr (sizeof(Sum) == 4) {
+  if constexpr (std::is_same_v<Sum, double>) {
+    return Math::divide(sum, static_cast<double>(ranks));
+  } else if constexpr (std::is_same_v<Sum, float>) {
+    // No float's quotient lies so near a tie that the reciprocal's error could tip it.
+    const double reciprocal = ranks == 3   ? 1.0 / 3
+                              : ranks == 5 ? 1.0 / 5
+                              : ranks == 6 ? 1.0 / 6
+                              : ranks == 7 ? 1.0 / 7
+                                           : 1;
+    return Math::to_float(Math::multiply(Math::to_double(sum), reciprocal));
+  } else if constexpr (sizeof(Sum) == 4) {
     // Such a sum is of 16-bit numbers, so the reciprocal's excess adds less than an eighth.
     return __mulhi(4 * sum, (1 << 30) / ranks + 1) + (sum < 0 ? 1 : 0);
   } else {
-    if ((ranks & (ranks - 1)) != 0) return sum / static_cast<Sum>(ranks);
-    return (sum + (std::is_signed_v<Sum> && static_cast<std::int64_t>(sum) < 0 ? ranks - 1 : 0)) >> (__ffs(ranks) - 1);
+    const int twos = __ffs(ranks) - 1;
+    const int odd = ranks >> twos;
+    if (odd != 1) sum = odd == 3 ? sum / 3 : odd == 5 ? sum / 5 : sum / 7;
+    return (sum + (std::is_signed_v<Sum> && static_cast<std::int64_t>(sum) < 0 ? (1 << twos) - 1 : 0)) >> twos;
   }
 }
 
@@ -184,7 +196,8 @@ __device__ __forceinline__ std::uint64_t conclude(Values<Sum, kCount> sums, int 
       for (Sum& sum : sums.at) sum = Math::multiply(sum, reciprocal);
     } else if (arguments.op == Op::kAvg) {
 #pragma unroll
-      for (Sum& sum : sums.at) sum = Math::divide(sum, static_cast<Sum>(arguments.ranks));
+      for (Sum& sum : sums.at)
+        sum = width != 0 ? quotient(sum, arguments.ranks) : Math::divide(sum, static_cast<Sum>(arguments.ranks));
     }
   } else if constexpr (Reduction::kOp == Op::kAvg) {
 #pragma unroll
