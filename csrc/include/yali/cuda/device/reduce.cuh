@@ -164,22 +164,19 @@ __device__ __forceinline__ auto fold(const std::uint64_t (&words)[kWidth], const
 /// The same as dividing, for an island's sums and ranks. A GPU's own division is slow for integers and for zeros.
 template <class Sum>
 __device__ __forceinline__ Sum quotient(Sum sum, int ranks) {
+  [[maybe_unused]] const int twos = __ffs(ranks) - 1;
+  [[maybe_unused]] const int odd = ranks >> twos;
   if constexpr (std::is_same_v<Sum, double>) {
     return Math::divide(sum, static_cast<double>(ranks));
   } else if constexpr (std::is_same_v<Sum, float>) {
     // No float's quotient lies so near a tie that the reciprocal's error could tip it.
-    const double reciprocal = ranks == 3   ? 1.0 / 3
-                              : ranks == 5 ? 1.0 / 5
-                              : ranks == 6 ? 1.0 / 6
-                              : ranks == 7 ? 1.0 / 7
-                                           : 1;
+    const double of_odd = odd == 1 ? 1 : odd == 3 ? 1.0 / 3 : odd == 5 ? 1.0 / 5 : 1.0 / 7;
+    const auto reciprocal = bits_as<double>(bits_as<std::int64_t>(of_odd) - (std::int64_t{twos} << 52));
     return Math::to_float(Math::multiply(Math::to_double(sum), reciprocal));
   } else if constexpr (sizeof(Sum) == 4) {
     // Such a sum is of 16-bit numbers, so the reciprocal's excess adds less than an eighth.
     return __mulhi(4 * sum, (1 << 30) / ranks + 1) + (sum < 0 ? 1 : 0);
   } else {
-    const int twos = __ffs(ranks) - 1;
-    const int odd = ranks >> twos;
     if (odd != 1) sum = odd == 3 ? sum / 3 : odd == 5 ? sum / 5 : sum / 7;
     return (sum + (std::is_signed_v<Sum> && static_cast<std::int64_t>(sum) < 0 ? (1 << twos) - 1 : 0)) >> twos;
   }
