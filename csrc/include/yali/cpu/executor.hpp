@@ -14,8 +14,8 @@ class Executor final : public Monitored {
   void run([[maybe_unused]] const Call& call, [[maybe_unused]] Timeout timeout) {
 #ifndef __CUDA_ARCH__  // nvcc's device passes must not instantiate the protocol for a CPU lane
     const Task task = make_task(call, workspaces_.setting, timeout);
-    const RankArguments local{
-        island_.rank(), call.buffers, &mailbox_, nullptr, {SegmentRef::as_it_is(), SegmentRef::as_it_is()}};
+    RankArguments local{island_.rank(), call.buffers, &mailbox_};
+    for (SegmentRef& ref : local.segment_refs) ref = SegmentRef::as_it_is();
     const Range* parts = call.parts.begin();
     if (call.fingerprint.collective == Collective::kAlltoallv) {
       Lane<> lane({{}, &task, &local, workspaces_.at.data(), 0});

@@ -50,8 +50,8 @@ struct RankArguments {
   Buffers buffers;
   Mailbox* mailbox;
   SegmentTable* segments = nullptr;
-  SegmentRef segment_refs[kMaxDeviceRanks] =
-      {};  // by side, or in a call with parts, of the part that each peer touches
+  // By side, or in a call with parts, of the part that each peer touches.
+  SegmentRef segment_refs[kMaxDeviceRanks] = {};
 };
 
 /// One box per sender, at the same offset in every workspace.

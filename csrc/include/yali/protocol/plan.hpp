@@ -125,11 +125,9 @@ inline std::uint32_t blocks_beside_compute(const Call& call, const Tuning& tunin
 inline Plan choose_plan(const Call& call, const Layout& layout, const Tuning& tuning, std::size_t most_lanes = kAny) {
   const std::size_t flash_lanes = std::min<std::size_t>(tuning.flash_lanes, most_lanes);
   const std::size_t bytes = call.bytes();
-  // The thresholds are for all lanes.
-  const std::size_t weight = bytes * tuning.flash_lanes / flash_lanes;
   const Collective collective = call.fingerprint.collective;
   const bool may_run_direct =
-      call.algorithm == Algorithm::kAuto && weight > tuning.thresholds.never_direct && tuning.suits_direct(collective);
+      call.algorithm == Algorithm::kAuto && bytes > tuning.thresholds.never_direct && tuning.suits_direct(collective);
   const std::size_t direct_lanes = may_run_direct ? tuning.direct_lanes[static_cast<int>(collective)] : 0;
   const std::size_t stream_lanes =
       std::min<std::size_t>({layout.lanes, most_lanes, std::max<std::size_t>(tuning.stream_lanes, direct_lanes)});
@@ -165,10 +163,10 @@ inline Plan choose_plan(const Call& call, const Layout& layout, const Tuning& tu
   const std::size_t upto_one_hop = rooted ? upto.flash_one_hop_rooted : upto.flash_one_hop;
   const std::size_t upto_flash = has_parts(collective) ? upto.flash_part : upto.flash_two_hops;
   for (const auto& [most, two_hops] : {std::pair(upto_one_hop, false), std::pair(upto_flash, relays)}) {
-    if (weight > most || bytes > flash_capacity(two_hops)) continue;
+    if (bytes > std::min(most, flash_capacity(two_hops))) continue;
     if (const Plan plan = spread(Wire::kFlash, two_hops); plan.chunks == 1) return plan;
   }
-  Plan plan = spread(Wire::kStream, relays && weight > upto.stream_one_hop);
+  Plan plan = spread(Wire::kStream, relays && bytes > upto.stream_one_hop);
   if (may_run_direct) allow_direct(plan, collective, layout.ranks);
   return plan;
 }

@@ -1,6 +1,8 @@
 // Several collectives, packed as the arguments of one kernel. protocol/lane_sharing.hpp gives each its lanes.
 #pragma once
 
+#include <utility>
+
 #include "yali/cuda/device/arguments.hpp"
 
 namespace yali::detail::cuda {
