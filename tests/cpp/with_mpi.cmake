@@ -10,7 +10,8 @@ function(mpi_program name)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE yali::yali MPI::MPI_CXX)
   target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1 -Wall -Wextra>)
-  set_target_properties(${name} PROPERTIES UNITY_BUILD ON) # or each file would compile the whole library again
+  # Or each file would compile the whole library again.
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endfunction()
 
 function(mpi_test name filter)
