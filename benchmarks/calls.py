@@ -16,7 +16,8 @@ FACTOR = 0.5
 def reduced(patterns: Tensor, operator: str, dtype: torch.dtype) -> Tensor:
     """Only the last step rounds, or wraps."""
     wide = patterns.to(torch.promote_types(dtype, torch.float32) if dtype.itemsize > 1 else torch.float32)
-    result = {"PRODUCT": wide.prod, "MIN": wide.amin, "MAX": wide.amax}.get(operator, wide.sum)(0)
+    folds: dict[str, Callable[[int], Tensor]] = {"PRODUCT": wide.prod, "MIN": wide.amin, "MAX": wide.amax}
+    result = folds.get(operator, wide.sum)(0)
     if operator in ("AVG", "PREMUL_SUM"):
         result = result / torch.full_like(result, len(patterns) if operator == "AVG" else 1 / FACTOR)
     if not dtype.is_floating_point:
