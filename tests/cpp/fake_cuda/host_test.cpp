@@ -151,7 +151,7 @@ TEST(VirtualMemory, AGraphUsesThePeersMappingsOnlyWhileItsAllocatorAnswersForThe
   for (const bool is_announced : {false, true}) {
     Pieces pieces;
     if (is_announced) detail::AnnouncedRanges::all().add(pieces.memory.get(), 3 * Pieces::kPiece);
-    const auto sum = [&](Options options = {}) {
+    const auto sum = [&](const Options& options = {}) {
       allreduce(world(), in_place, pieces.data(), Pieces::kCount, options);
     };
     ASSERT_TRUE(pieces.soon_runs_direct(sum));
