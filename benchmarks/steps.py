@@ -17,6 +17,7 @@ import launch
 import torch
 import torch.distributed as dist
 from calls import CALLS, Data
+from copy_engines import on_copy_engines
 from models import Decoder, Gpt, Shape
 from operators import Operator, add_and_normalise, fused, separate
 from rank import Bench, use_expandable_segments
@@ -155,23 +156,31 @@ def decode(bench: Bench) -> list[dict[str, Any]]:
 def overlap(bench: Bench, call_name: str) -> dict[str, Any]:
     """The call runs on a stream of its own, as those of FSDP2 and DDP do."""
     size, width, products = (64 << 20, 4096, 4) if bench.device.type == "cuda" else (1024, 16, 1)
-    call = CALLS[call_name](Data(torch.zeros(size // 2, dtype=torch.bfloat16, device=bench.device)))
+    data = Data(torch.zeros(size // 2, dtype=torch.bfloat16, device=bench.device))
+    call = CALLS[call_name](data)
     left, right, result = torch.randn(3, width, width, dtype=torch.bfloat16, device=bench.device)
     module = torch.get_device_module(bench.device)
     side = module.Stream(priority=-1)
 
-    def step(group: Any) -> None:
-        if group is not None:
+    def step(move: Action | None, products: int = products) -> None:
+        if move is not None:
             side.wait_stream(module.current_stream())
             with module.stream(side):
-                call.run(group)
+                move()
         for _ in range(products):
             torch.mm(left, right, out=result)
         module.current_stream().wait_stream(side)
 
-    groups = bench.groups | {"silent": None}
+    moves: dict[str, Action] = {name: functools.partial(call.run, group) for name, group in bench.groups.items()}
+    if bench.device.type == "cuda" and call.result is not None:
+        moves["copy_engines"] = on_copy_engines(call_name, data, call.result, bench.groups["yali"])
+        data.refill()
+        step(moves["copy_engines"], products=0)
+        if not torch.equal(call.result, call.expected()):
+            raise RuntimeError(f"the copy engines' {call_name} is wrong")
     timers = {
-        name: bench.clock.timer(functools.partial(step, group), maps_buffers=True) for name, group in groups.items()
+        name: bench.clock.timer(functools.partial(step, move), maps_buffers=True)
+        for name, move in (moves | {"silent": None}).items()
     }
     figures = bench.clock.medians(timers)
     return {"step": f"products beside {call_name}", "mode": "eager", **figures, **verdict(figures)}

@@ -148,11 +148,22 @@ inline __device__ __noinline__ std::uint64_t load_bytes(const std::byte* at, std
   return word;
 }
 
+/// In the fewest aligned pieces, since each store goes to the L2 cache by itself.
 inline __device__ __noinline__ void store_bytes(std::byte* at, std::uint32_t bytes, std::uint64_t word) {
-#pragma unroll
-  for (std::uint32_t i = 0; i < kPacketData; ++i) {
-    if (i < bytes) at[i] = static_cast<std::byte>(word >> 8 * i);
-  }
+  bytes = lesser(bytes, kPacketData);
+  const auto store = [&](auto piece, bool is_wanted) {
+    if (!is_wanted || sizeof(piece) > bytes) return;
+    *reinterpret_cast<decltype(piece)*>(at) = static_cast<decltype(piece)>(word);
+    word >>= 8 * sizeof(piece);
+    at += sizeof(piece);
+    bytes -= sizeof(piece);
+  };
+  store(std::uint8_t{}, (misalignment(at) & 1) != 0);
+  store(std::uint16_t{}, (misalignment(at) & 2) != 0);
+  store(std::uint32_t{}, true);
+  store(std::uint32_t{}, true);
+  store(std::uint16_t{}, true);
+  store(std::uint8_t{}, true);
 }
 
 }  // namespace yali::detail::cuda
