@@ -8,10 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 
-def _create_backend(options: Any, _backend_options: Any) -> Any:
+def _create_backend(options: Any, backend_options: Any) -> Any:
     from yali_torch._backend import create_backend
 
-    return create_backend(options)
+    return create_backend(options, backend_options)
 
 
 def _meet_over_mpi(_url: str, **options: Any) -> Any:

@@ -37,7 +37,8 @@ def parse_arguments() -> argparse.Namespace:
         choices=[*PEERS["cuda"], *PEERS["cpu"]],
         help="what else to compare all_reduce with. Default: all that the device has. Without a name: nothing",
     )
-    parser.add_argument("--islands", type=int, default=1, help="cut Yali's ranks into so many. No target applies then")
+    parser.add_argument("--islands", type=int, default=1, help="cut Yali's ranks into so many")
+    parser.add_argument("--fixed-order", action="store_true", help="set YALI_FIXED_ORDER=1 for those islands")
     arguments = launch.parse(parser)
     if not 1 <= arguments.islands <= min(arguments.ranks):
         parser.error("--islands must be at least 1, and at most the number of ranks")

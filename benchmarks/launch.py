@@ -31,7 +31,7 @@ def make_parser(description: str | None, ranks: list[int], batch_ms: float = 10)
     parser.add_argument("--nccl", type=Path, metavar="LIBNCCL_SO", help="use this library instead of PyTorch's")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="folder for the results")
     parser.add_argument("--check-targets", action="store_true", help="exit with status 1 if a target is missed")
-    parser.set_defaults(multiplies_matrices=False, islands=1)
+    parser.set_defaults(multiplies_matrices=False, islands=1, fixed_order=False)
     return parser
 
 
@@ -107,7 +107,7 @@ def run_ranks(arguments: argparse.Namespace, ranks: int, measure: Measure, with_
             f"{ranks} ranks, one GPU each" if gpus else f"{ranks} ranks on {len(os.sched_getaffinity(0))} cores"
         )
     if run["islands"] > 1:
-        run["label"] += f", as {run['islands']} islands"
+        run["label"] += f", as {run['islands']} islands" + ", in the fixed order" * run["fixed_order"]
     return run
 
 

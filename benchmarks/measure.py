@@ -115,10 +115,14 @@ def first_call_bytes(group: Any, device: torch.device) -> int:
 
 def measure(bench: Bench) -> dict[str, Any]:
     arguments = bench.arguments
-    workspace = first_call_bytes(bench.groups["yali"], bench.device)
+    memory = {}
+    if arguments.islands > 1 and bench.device.type == "cuda" and "peer" in bench.groups:
+        first_call_bytes(dist.new_group(backend="nccl"), bench.device)  # which loads NCCL's kernels
+        memory["peers_first_call_bytes"] = first_call_bytes(bench.groups["peer"], bench.device)
+    memory["first_call_bytes"] = first_call_bytes(bench.groups["yali"], bench.device)
     cases = list(itertools.product(arguments.calls, arguments.modes, arguments.dtypes, arguments.sizes))
     with ExitStack() as cleanup:
         further, absent = peers.set_up(bench, cleanup)
         rows = [measure_row(bench, further, *case) for case in bench.progress(cases)]
         bench.clock.wait_for_all()
-    return {"first_call_bytes": workspace, "absent": absent, "rows": rows}
+    return {**memory, "absent": absent, "rows": rows}

@@ -139,6 +139,7 @@ def run(rank: int, job: Job) -> None:
     peer, peer_name = make_peer(job)
     if arguments.islands > 1:
         os.environ["YALI_ISLAND"] = str(rank * arguments.islands // job.ranks)
+        os.environ["YALI_FIXED_ORDER"] = str(int(arguments.fixed_order))
     groups = {"yali": dist.new_group(backend="yali", timeout=TIMEOUT), **({"peer": peer} if peer else {})}
     clock = Clock(device, arguments.batches, arguments.batch_ms / 1e3)
     bench = Bench(arguments, device, job.ranks_per_gpu, groups, clock)
@@ -149,6 +150,7 @@ def run(rank: int, job: Job) -> None:
         about = {"device": device.type, "ranks": job.ranks, "hardware": hardware(device), "peer": peer_name}
         about |= {"torch": torch.__version__, "yali": yali_torch.__version__, "blocks": bench.gpu_info().get("blocks")}
         about["islands"] = len(yali_torch.info(groups["yali"])["islands"])
+        about["fixed_order"] = arguments.fixed_order
         job.results.write_text(json.dumps(about | measured), encoding="utf-8")
     gc.collect()  # NCCL cannot be destroyed while a graph of its calls lives
     clock.wait_for_all()

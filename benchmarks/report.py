@@ -6,6 +6,7 @@ from typing import Any
 
 KIB, MIB = 1 << 10, 1 << 20
 LARGEST_WORKSPACE = 64 * MIB
+MOST_BEYOND_NCCL = 16 * MIB
 LEAST_SAVED = 0.5  # of what communication costs a model's step on the peer
 MODE_NAMES = {"eager": "eager", "graph": "graph replay"}
 REGISTERED_PEERS = {"window": "NCCL's window", "one_shot": "symmetric one-shot", "two_shot": "symmetric two-shot"}
@@ -15,10 +16,14 @@ Run = dict[str, Any]
 Row = dict[str, Any]
 
 
-def target(device: str, row: Row) -> float:
+def target(run: Run, row: Row) -> float:
     """How many times as fast as NCCL or Gloo Yali should be."""
+    device = run["device"]
     if "step" in row:
         return 1
+    if run.get("islands", 1) > 1:
+        is_short_replay = row["mode"] == "graph" and row["bytes"] < 16 * MIB
+        return 1 if device == "cpu" else 0.97 if not run["fixed_order"] else 0.6 if is_short_replay else 0.9
     if row["call"] == "all_reduce_rms_norm":
         return 2 if device == "cuda" else 1
     size = row["bytes"]
@@ -72,14 +77,17 @@ def case_name(row: Row) -> str:
 
 def missed_in(run: Run) -> Iterator[str]:
     """A target whose peer is absent counts as missed."""
-    if run.get("first_call_bytes", 0) > LARGEST_WORKSPACE:
-        yield f"the first call took {run['first_call_bytes'] / MIB:.0f} MiB per rank"
+    own_bytes = run.get("first_call_bytes", 0) - run.get("peers_first_call_bytes", 0)
+    if own_bytes > (LARGEST_WORKSPACE if run.get("islands", 1) == 1 else MOST_BEYOND_NCCL) and not run.get(
+        "fixed_order"
+    ):
+        yield f"the first call took {own_bytes / MIB:.0f} MiB of Yali's own per rank"
     if any("ratio" not in row for row in run["rows"]):
         yield run["peer"]
     for name, reason in run.get("absent", {}).items():
         yield f"the peer {name} is absent: {reason}"
     for row in run["rows"]:
-        if "ratio" in row and row["ratio"] < (wanted := target(run["device"], row)):
+        if "ratio" in row and row["ratio"] < (wanted := target(run, row)):
             yield f"{case_name(row)}: {row['ratio']:.2f} instead of {wanted}"
         if "model" in row and row.get("saved", 1) < LEAST_SAVED:
             yield f"{case_name(row)}: it saves {row['saved']:.0%} of the communication instead of {LEAST_SAVED:.0%}"
@@ -90,12 +98,8 @@ def missed_in(run: Run) -> Iterator[str]:
             yield f"{case_name(row)}, on first sight: not valid, because peers had mapped the buffer"
 
 
-def has_targets(run: Run) -> bool:
-    return bool(run.get("islands", 1) == 1)
-
-
 def missed_targets(runs: list[Run]) -> list[str]:
-    return [f"{run['label']}: {missed}" for run in filter(has_targets, runs) for missed in missed_in(run)]
+    return [f"{run['label']}: {missed}" for run in runs for missed in missed_in(run)]
 
 
 def columns(row: Row) -> dict[str, str]:
@@ -111,6 +115,8 @@ def table(run: Run) -> str:
     summary = "Results checked. Median of the slowest rank."
     if "first_call_bytes" in run:
         summary += f" Workspace {run['first_call_bytes'] / MIB:.1f} MiB per rank."
+    if "peers_first_call_bytes" in run:
+        summary += f" The peer's own is {run['peers_first_call_bytes'] / MIB:.1f} MiB."
     if run["blocks"]:
         summary += f" A collective holds at most {run['blocks']} SMs."
     lines = [f"\n{run['label']}: {run['hardware']}, PyTorch {run['torch']}, Yali {run['yali']}", summary]
@@ -125,7 +131,9 @@ def table(run: Run) -> str:
         line = f"{case_name(row):{width}}"
         line += "".join(f"{row[name][key]:12.2f}" for name in ("yali", "peer") if name in row for key in keys)
         if "ratio" in row:
-            line += f"{row['ratio']:8.2f}" + (f"{target(run['device'], row):8.2f}" if has_targets(run) else "")
+            line += f"{row['ratio']:8.2f}" + f"{target(run, row):8.2f}"
+        if "copy_engines" in row:
+            line += f"  on the copy engines {row['copy_engines']['us']:.2f}"
         if "saved" in row:
             line += (
                 f"  saves {row['saved']:.0%} of the {row['peer']['us'] - row['silent']['us']:.0f} us of communication"
@@ -133,6 +141,6 @@ def table(run: Run) -> str:
         lines.append(line + ("  zero-copy" if row.get("zero_copy") else ""))
         for other in comparisons(row):
             times = "".join(f"{us:12.2f}{'':{12 * (len(keys) - 1)}}" for us in (other.yali_us, other.other_us))
-            wanted = f"{other.target:8.2f}" if other.target and has_targets(run) else ""
+            wanted = f"{other.target:8.2f}" if other.target else ""
             lines.append(f"  {other.name:{width - 2}}{times}{other.ratio:8.2f}{wanted}")
     return "\n".join(lines)

@@ -5,9 +5,12 @@
 ddp and fsdp2 train a model of GPT-2's size in mixed precision, the latter with either setting of the allocator. decode
 replays a tensor-parallel decoder's step as a CUDA graph, and also times it with all_reduce_rms_norm. overlap multiplies
 matrices beside an asynchronous call. Each is also timed without its communication. On the CPU they are tiny.
+
+With --islands, hsdp shards that model inside each island, and fsdp2_tp splits its MLPs there and shards it across them.
 """
 
 import argparse
+import collections
 import dataclasses
 import functools
 import gc
@@ -20,7 +23,7 @@ from calls import CALLS, Data
 from copy_engines import on_copy_engines
 from models import Decoder, Gpt, Shape
 from operators import Operator, add_and_normalise, fused, separate
-from rank import Bench, use_expandable_segments
+from rank import TIMEOUT, Bench, use_expandable_segments
 from timing import Action, Timer, captured, ratio, rounded
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
@@ -31,6 +34,7 @@ TINY = Shape(layers=2, width=64, heads=8, vocabulary=128, context=16, batch=2)
 TRAINED = {"cuda": Shape(layers=12, width=768, heads=12, vocabulary=50304, context=1024, batch=2), "cpu": TINY}
 DECODED = {"cuda": Shape(layers=8, width=4096, heads=32, vocabulary=32000, context=256, batch=1), "cpu": TINY}
 STEPS = ["ddp", "fsdp2", "fsdp2_expandable", "decode", "overlap"]
+STEPS_ACROSS = ["hsdp", "fsdp2_tp"]
 CHECKED_STEPS = 4
 LOSS_TOLERANCE, LOGIT_TOLERANCE = 0.005, 0.05  # the libraries sum in different orders, and bfloat16 has 8 bits
 
@@ -55,6 +59,22 @@ class Silence:
         pass
 
 
+def in_two_dimensions(model: Gpt, kind: str, name: str, bench: Bench) -> nn.Module:
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    grid = torch.arange(dist.get_world_size()).view(bench.arguments.islands, -1)
+    backend, names = dist.get_backend(bench.groups[name]), (f"{kind} {name} across", f"{kind} {name} inside")
+    groups = [dist.new_subgroups_by_enumeration(rows.tolist(), TIMEOUT, backend)[0] for rows in (grid.T, grid)]
+    mesh = DeviceMesh.from_group(groups, bench.device.type, grid, mesh_dim_names=names)
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    for block in model.blocks if kind == "fsdp2_tp" else []:
+        parallelize_module(block, mesh[names[1]], {"mlp.1": ColwiseParallel(), "mlp.3": RowwiseParallel()})
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh if kind == "hsdp" else mesh[names[0]], mp_policy=policy)
+    return model
+
+
 def distributed(model: Gpt, kind: str, name: str, bench: Bench) -> nn.Module:
     group = bench.groups["yali" if name == "silent" else name]
     if kind == "ddp":
@@ -77,7 +97,7 @@ def distributed(model: Gpt, kind: str, name: str, bench: Bench) -> nn.Module:
 
 def verdict(figures: dict[str, Any]) -> dict[str, float]:
     """The ratio, and the share of what communication costs the peer that Yali saves, if it costs the peer anything."""
-    cost = figures["peer"]["us"] - figures["silent"]["us"] if "peer" in figures else 0
+    cost = figures["peer"]["us"] - figures["silent"]["us"] if {"peer", "silent"} <= figures.keys() else 0
     saved = {"saved": round((figures["peer"]["us"] - figures["yali"]["us"]) / cost, 2)} if cost > 0 else {}
     return ratio(figures) | saved
 
@@ -87,10 +107,15 @@ def trainer(bench: Bench, kind: str, name: str, shape: Shape) -> tuple[Timer, Te
     with bench.device:
         torch.manual_seed(0)
         gpt = Gpt(shape)
-        torch.manual_seed(1 + dist.get_rank())
+        torch.manual_seed(
+            1 + dist.get_rank() // (dist.get_world_size() // bench.arguments.islands if kind == "fsdp2_tp" else 1)
+        )
         text = torch.randint(shape.vocabulary, (shape.batch, shape.context + 1))
-    model = distributed(gpt, kind, name, bench)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    model = (in_two_dimensions if kind in STEPS_ACROSS else distributed)(gpt, kind, name, bench)
+    by_mesh = collections.defaultdict(list)  # one fused step takes only one
+    for parameter in model.parameters():
+        by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
+    optimizer = torch.optim.AdamW([{"params": each} for each in by_mesh.values()], lr=1e-4, fused=True)
 
     def step() -> Tensor:
         with torch.autocast(bench.device.type, torch.bfloat16, enabled=kind == "ddp"):
@@ -106,7 +131,8 @@ def trainer(bench: Bench, kind: str, name: str, shape: Shape) -> tuple[Timer, Te
 
 def train(bench: Bench, kind: str) -> list[dict[str, Any]]:
     shape, timers, losses = TRAINED[bench.device.type], {}, {}
-    timers["silent"], _ = trainer(bench, kind, "silent", shape)
+    if kind not in STEPS_ACROSS:
+        timers["silent"], _ = trainer(bench, kind, "silent", shape)
     # With three whole models each, eight ranks would leave a GPU no room for zero-copy.
     apart = bench.clock.medians({"silent": timers.pop("silent")}) if kind == "ddp" else {}
     gc.collect()
@@ -200,9 +226,13 @@ def measure(bench: Bench) -> dict[str, Any]:
 
 def parse_arguments() -> argparse.Namespace:
     parser = launch.make_parser(__doc__, ranks=[2], batch_ms=200)
-    parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
+    parser.add_argument("--steps", nargs="+", choices=STEPS + STEPS_ACROSS)
+    parser.add_argument("--islands", type=int, default=1, help="cut Yali's ranks into so many")
     parser.set_defaults(multiplies_matrices=True)
     arguments = launch.parse(parser)
+    if arguments.islands < 1 or any(ranks % arguments.islands for ranks in arguments.ranks):
+        parser.error("the ranks must divide among the --islands")
+    arguments.steps = arguments.steps or (STEPS if arguments.islands == 1 else STEPS_ACROSS)
     heads = DECODED[arguments.device].heads
     if "decode" in arguments.steps and any(heads % ranks for ranks in arguments.ranks):
         parser.error(f"the decoder's {heads} heads must divide among the ranks")

@@ -106,9 +106,9 @@ class Ranks:
         self.close()
 
 
-def on_islands(labels):
+def on_islands(labels, **variables):
     """The environment that puts ranks with the same letter on one island."""
-    return [{"YALI_ISLAND": label} for label in labels]
+    return [{"YALI_ISLAND": label, **variables} for label in labels]
 
 
 def new_group(members=None, timeout=TIMEOUT):

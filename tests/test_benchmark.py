@@ -34,8 +34,8 @@ def only_run(program, folder, *options):
     return run
 
 
-def test_calls_across_islands_are_timed_without_a_target(tmp_path):
-    run = only_run("collectives.py", tmp_path, "--islands", 2, "--sizes", "1K", "--peers", "--check-targets")
+def test_calls_across_islands_are_timed(tmp_path):
+    run = only_run("collectives.py", tmp_path, "--islands", 2, "--sizes", "1K", "--peers")
     assert run["islands"] == 2 and run["label"].endswith("as 2 islands")
     assert [row["ratio"] > 0 for row in run["rows"]] == [True, True]
 
@@ -90,7 +90,7 @@ def test_the_blocks_of_symmetric_kernels_are_counted():
     ],
 )
 def test_targets(device, call, mode, size, wanted):
-    assert target(device, {"call": call, "mode": mode, "bytes": size}) == wanted
+    assert target({"device": device}, {"call": call, "mode": mode, "bytes": size}) == wanted
 
 
 def times(**microseconds):

@@ -97,7 +97,7 @@ def _many_in_the_worst_order(rank, size, device, count):
     assert rank != 0 or all(torch.equal(inbox[peer], values * peer) for peer in (1, 2))
 
 
-@pytest.mark.parametrize(("labels", "count"), [("aaa", 20_000), ("abc", 500)])
+@pytest.mark.parametrize(("labels", "count"), [("aaa", 20_000), ("abc", 2000)])
 def test_many_messages_match_in_any_order(ranks, labels, count):
     ranks.run(3, _many_in_the_worst_order, "cpu", count, environment=on_islands(labels))
 

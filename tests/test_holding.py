@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import await_gpu, meet, new_group, on_islands
+from test_islands import has_bridge
 from test_zero_copy import until_direct
 
 pytestmark = pytest.mark.gpu
@@ -81,8 +82,16 @@ def _held_across_islands(rank, size, device):
     assert marker == is_queued
 
 
-def test_a_call_across_islands_holds_too(ranks):
-    ranks.run(3, _held_across_islands, "cuda", environment=on_islands("aab"), timeout=60)
+def test_a_mismatch_across_islands_holds_in_the_fixed_order(ranks):
+    ranks.run(3, _held_across_islands, "cuda", environment=on_islands("aab", YALI_FIXED_ORDER="1"), timeout=60)
+
+
+@pytest.mark.parametrize("let_go", ["abort", "destroy"])
+@pytest.mark.parametrize("kind", ["flash", "replay", "message"])
+def test_nccls_kernel_holds_its_stream_across_islands(ranks, kind, let_go):
+    if not has_bridge(2):
+        pytest.skip("needs two GPUs, or an NCCL that lets ranks share one")
+    ranks.run(2, _held, "cuda", kind, let_go, environment=on_islands("ab"))
 
 
 def _waited_for(rank, size, device):

@@ -25,11 +25,18 @@ def connected(device, timeout=600):
     return group, tensor
 
 
+def await_error(group, device):
+    """NCCL's kernels report nothing, so a GPU call's error may come after its end."""
+    backend = (group or dist.group.WORLD)._get_backend(torch.device(device))
+    for _ in range(3000 * (device == "cuda")):
+        backend._check()
+        time.sleep(0.01)
+
+
 def reduce_until_raised(tensor, group, match, **options):
     with pytest.raises(dist.DistBackendError, match=match):
         dist.all_reduce(tensor, group=group, **options)
-        assert tensor.isnan().all(), "the call seems to have succeeded"
-        dist.all_reduce(tensor, group=group, **options)
+        await_error(group, tensor.device.type)
 
 
 def _mismatch(rank, size, device, odd_ranks):
@@ -46,14 +53,41 @@ def test_a_mismatch_is_named_on_every_island_and_spares_other_groups(ranks, devi
     assert ranks.run(4, _mismatch, device, odd_ranks, environment=on_islands("aabb"), timeout=60) == [4] * 4
 
 
+def _no_result(rank, size, device):
+    group, tensor = connected(device)
+    with pytest.raises(dist.DistBackendError, match=r"called all_reduce\(1000 x float32, max\)"):
+        dist.all_reduce(tensor, dist.ReduceOp.MAX if rank >= 2 else dist.ReduceOp.SUM, group)
+        assert tensor.isnan().all()
+        dist.all_reduce(tensor, group=group)
+    meet("raised")
+
+
+@pytest.mark.gpu
+def test_in_the_fixed_order_a_mismatched_call_leaves_nans(ranks):
+    ranks.run(4, _no_result, "cuda", environment=on_islands("aabb", YALI_FIXED_ORDER="1"), timeout=60)
+
+
+def _wrong_length(rank, size, device):
+    group, tensor = connected(device)
+    reduce_until_raised(
+        tensor.new_ones(1_000_000) if rank == 1 else tensor, group, r"rank 1 called all_reduce\(1000000 x"
+    )
+    meet("raised")
+
+
+@pytest.mark.parametrize("variables", [{}, {"YALI_TRANSPORT": "nccl"}, {"TORCH_GLOO_LAZY_INIT": "1"}], ids=str)
+def test_a_call_of_another_length_is_named(ranks, device, variables):
+    labels = "aaaa" if "YALI_TRANSPORT" in variables else "aabb"
+    ranks.run(4, _wrong_length, device, environment=on_islands(labels, **variables), timeout=60)
+
+
 def _wrong_splits(rank, size, device, sent):
     group, tensor = connected(device)
     splits = [[1, 1, sent if rank == 0 else 1], [8 if rank == 2 else 1, 1, 1]]
     with pytest.raises(dist.DistBackendError, match=f"rank 0 sends {4 * sent} bytes to rank 2, which expects 32"):
         dist.all_to_all_single(tensor.new_empty(sum(splits[1])), tensor[: sum(splits[0])], splits[1], splits[0], group)
-        for _ in range(2):  # a rank that had all it needed learns of it later
-            dist.all_reduce(tensor, group=group)
-            tensor[0].item()
+        await_error(group, device)
+        dist.all_reduce(tensor, group=group)  # a rank that had all it needed learns of it later
     meet("raised")
 
 
@@ -147,8 +181,7 @@ def _unanswered(rank, size, device):
     if rank == 1:
         with pytest.raises(dist.DistBackendError, match="rank 1 timed out waiting for rank 0 to send 4000 bytes"):
             dist.recv(tensor, 0, group)
-            assert tensor.isnan().all()
-            dist.recv(tensor, 0, group)
+            await_error(group, device)
     meet("raised")
 
 
@@ -166,10 +199,22 @@ def _killed(rank, size, device):
     reduce_until_raised(tensor, None, f"rank {size - 1} was killed")
 
 
-@pytest.mark.parametrize("labels", ["aabb", "aab"])
-def test_a_killed_rank_is_named_on_every_island(device, labels):
-    results = mortals.run(len(labels), _killed, device, environment=on_islands(labels))
+@pytest.mark.parametrize(("labels", "lazy"), [("aabb", "0"), ("aab", "0"), ("aab", "1")])
+def test_a_killed_rank_is_named_on_every_island(device, labels, lazy):
+    results = mortals.run(len(labels), _killed, device, environment=on_islands(labels, TORCH_GLOO_LAZY_INIT=lazy))
     assert results == [None] * (len(labels) - 1) + [mortals.Silent(-signal.SIGKILL)]
+
+
+def _stopped(rank, size, device):
+    group, tensor = connected(device, timeout=4)
+    if rank == 3:
+        signal.raise_signal(signal.SIGSTOP)
+    reduce_until_raised(tensor, group, "timed out waiting for rank 3 ")
+
+
+@pytest.mark.gpu
+def test_a_stopped_rank_is_named_on_every_island():
+    mortals.run(4, _stopped, "cuda", not_awaited=[3], environment=on_islands("aabb"))
 
 
 def _interrupted(rank, size, device):

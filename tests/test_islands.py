@@ -1,5 +1,6 @@
 """Groups that are several islands. On the GPU they cross by NCCL where it takes the ranks, and else by the host."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -16,13 +17,13 @@ import test_parts
 import test_workloads
 import torch
 import torch.distributed as dist
-from ranks import Ranks, new_group, on_islands
-from reference import OPERATORS, assert_same_result, operator, random_values, reduce_across
+from ranks import Ranks, before_rank_0, new_group, on_islands
+from reference import FLOATS, OPERATORS, assert_same_result, operator, random_values, reduce, reduce_across
 from test_allreduce import PERIOD, tiled
 from torch.distributed.device_mesh import init_device_mesh
 
 import yali_torch
-from yali_torch._inner import nccl_shares_gpus
+from yali_torch import _nccl
 
 # Even, interleaved and uneven, with a lone rank among three islands, and one rank each.
 LAYOUTS = ["aabb", "ababa", "abbcc", "abc"]
@@ -33,11 +34,14 @@ def islands_of(labels):
 
 
 def has_bridge(size):
-    return torch.cuda.device_count() >= size or nccl_shares_gpus()
+    shares = (
+        _nccl.loaded_version() >= _nccl.FIRST_TO_SHARE_A_GPU and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+    )
+    return torch.cuda.device_count() >= size or shares
 
 
-def run_on(ranks, labels, body, device, *arguments):
-    return ranks.run(len(labels), body, device, *arguments, environment=on_islands(labels), timeout=60)
+def run_on(ranks, labels, body, device, *arguments, **variables):
+    return ranks.run(len(labels), body, device, *arguments, environment=on_islands(labels, **variables), timeout=60)
 
 
 def _promised_bits(rank, size, device, islands):
@@ -59,11 +63,61 @@ def _promised_bits(rank, size, device, islands):
 @pytest.mark.parametrize("labels", LAYOUTS)
 def test_every_type_and_operator_gives_the_promised_bits(ranks, device, labels):
     islands = islands_of(labels)
-    for label, info in zip(labels, run_on(ranks, labels, _promised_bits, device, islands), strict=True):
+    infos = run_on(ranks, labels, _promised_bits, device, islands, YALI_FIXED_ORDER="1")
+    for label, info in zip(labels, infos, strict=True):
         *within, across = info[device]["path"].split("+")
         assert info["islands"] == islands and "YALI_ISLAND" in info[device]["why"]
         assert across == ("nccl" if device == "cuda" and has_bridge(len(labels)) else "gloo")
         assert len(within) == (labels.count(label) > 1) and info[device]["calls"]["across_islands"] > 100
+
+
+def _exact_in_any_order(rank, size, device):
+    """Powers of two, for which NCCL's roundings are exact too."""
+    for dtype, names in OPERATORS.items():
+        inputs = [
+            (torch.arange(size * 50).roll(peer) % 3 == peer % 3).add(not dtype.is_complex).to(dtype)
+            for peer in range(size)
+        ]
+        for name in (name for name in names if name != "PREMUL_SUM"):
+            expected, op = reduce(inputs, name), operator(name, rank)
+            dist.all_reduce(tensor := inputs[rank].to(device, copy=True), op)
+            assert_same_result(tensor, expected, f"{name} of {dtype}")
+            parts = [part.to(device, copy=True) for part in inputs[rank].chunk(size)]
+            dist.reduce_scatter(part := torch.empty_like(parts[0]), parts, op)
+            assert_same_result(part, expected.chunk(size)[rank], f"scattered {name} of {dtype}")
+    for dtype in FLOATS:
+        factor = torch.tensor(0.1, device=device) if rank % 2 else float(torch.tensor(0.1))
+        dist.all_reduce(tensor := torch.ones(5, dtype=dtype, device=device), dist._make_nccl_premul_sum(factor))
+        assert tensor.eq(torch.tensor(0.1).to(dtype).item() * size).all(), dtype
+
+
+@pytest.mark.gpu
+def test_by_default_every_type_and_operator_is_right(ranks):
+    run_on(ranks, "aabb", _exact_in_any_order, "cuda")
+
+
+def _deterministic(rank, size, device):
+    inputs = [torch.randn(100_000, generator=torch.Generator().manual_seed(peer)).bfloat16() for peer in range(size)]
+    options = dist.ProcessGroupNCCL.Options()
+    options.config.net_name = "no such network"
+    refused = dist.new_group(pg_options=options)
+    with pytest.raises(dist.DistBackendError, match="NCCL has failed"):
+        dist.all_reduce(inputs[rank].to(device), group=refused)
+    dist.all_reduce(inputs[rank].to(device))
+    assert [yali_torch.info()["cuda"][key] for key in ("path", "workspace_bytes")] == ["nccl", 0]
+    torch.use_deterministic_algorithms(True)
+    try:
+        dist.all_reduce(tensor := inputs[rank].to(device))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_same_result(tensor, reduce_across(inputs, "SUM", islands_of("aabb")))
+
+
+@pytest.mark.gpu
+def test_nccl_gets_its_options_and_pytorchs_deterministic_mode_the_fixed_order(ranks):
+    if not has_bridge(4):
+        pytest.skip("needs four GPUs, or an NCCL that lets ranks share one")
+    run_on(ranks, "aabb", _deterministic, "cuda")
 
 
 def _longer_than_the_scratch(rank, size, device):
@@ -93,6 +147,75 @@ def test_every_collective_puts_each_element_in_its_place(ranks, device, labels):
     run_on(ranks, labels, _moves, device)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("labels", ["aabb", "abbcc"])
+def test_the_fixed_order_takes_long_messages_in_pieces(ranks, labels):
+    run_on(ranks, labels, _longer_than_the_scratch, "cuda", YALI_FIXED_ORDER="1")
+
+
+def _lazily(rank, size, device):
+    for body in (test_messages._any_source, test_exchange._allgather, test_messages._ring):
+        body(rank, size, device)
+
+
+def test_gloo_may_connect_each_pair_at_its_first_use(ranks):
+    run_on(ranks, "aabc", _lazily, "cpu", TORCH_GLOO_LAZY_INIT="1")
+
+
+def count_threads():
+    return len(os.listdir("/proc/self/task"))
+
+
+def _posted(rank, size, device):
+    before, values = count_threads(), torch.full((1000, 1), rank)
+    if rank == 0:
+        works = [dist.irecv(value, 2) for value in values]
+        assert count_threads() - before <= 3
+    dist.barrier()
+    if rank != 0:
+        dist.send(values[0], 0, tag=1)
+    if rank == 2:
+        works = [dist.isend(value, 0) for value in values]
+    if rank == 0:
+        assert {dist.recv(values.new_empty(1), tag=1) for _ in range(2)} == {1, 2}
+    for work in works if rank != 1 else []:
+        work.wait()
+    return values.unique().tolist()
+
+
+def test_posted_receives_take_no_thread_each(ranks):
+    assert run_on(ranks, "aab", _posted, "cpu") == [[2], [1], [2]]
+
+
+def _to_a_mate(rank, size, device):
+    """Across Gloo, a send would last until its receiver asks for its sender's messages."""
+    with before_rank_0("sent"):
+        if rank < 2:
+            (dist.send if rank else dist.recv)(tensor := torch.tensor(rank), 1 - rank)
+            assert tensor == 1
+
+
+def test_a_message_between_mates_goes_through_shared_memory(ranks):
+    run_on(ranks, "aab", _to_a_mate, "cpu")
+
+
+def _large(rank, size, device):
+    dist.all_reduce(total := torch.tensor(rank))
+    dist.all_reduce(scaled := torch.ones(3), dist._make_nccl_premul_sum(float(rank)))
+    test_messages.exchange(
+        [(torch.tensor(rank), (rank + 30) % size)], [(received := torch.tensor(-1), (rank - 30) % size)]
+    )
+    assert (total, scaled[0], received) == (sum(range(size)), sum(range(size)), (rank - 30) % size)
+    dist.barrier()
+    return yali_torch.info()["islands"]
+
+
+def test_a_group_of_more_than_64_ranks_meets_in_a_tree():
+    labels = [str(rank % 18) for rank in range(66)]
+    with Ranks() as many:
+        assert run_on(many, labels, _large, "cpu") == [islands_of(labels)] * 66
+
+
 @pytest.mark.parametrize(
     ("labels", "body"),
     [
@@ -107,7 +230,7 @@ def test_every_collective_puts_each_element_in_its_place(ranks, device, labels):
     ids=lambda value: getattr(value, "__name__", value),
 )
 def test_what_works_in_one_island_works_across(ranks, device, labels, body):
-    run_on(ranks, labels, body, device)
+    run_on(ranks, labels, body, device, YALI_FIXED_ORDER=str(int(body is test_allreduce._tensor_factor)))
 
 
 def test_asynchronous_calls_run_in_order_and_return_at_once_unless_gpu_data_crosses_by_the_host(ranks, device):
@@ -158,8 +281,9 @@ def _captured(rank, size, device):
 
 
 @pytest.mark.gpu
-def test_a_call_across_nccl_can_be_captured(ranks):
-    run_on(ranks, "aabb", _captured, "cuda")
+@pytest.mark.parametrize("fixed", "01")
+def test_a_call_across_nccl_can_be_captured(ranks, fixed):
+    run_on(ranks, "aabb", _captured, "cuda", YALI_FIXED_ORDER=fixed)
 
 
 def _pairs(rank, size, device):

@@ -11,7 +11,7 @@ import two_nodes
 from programs import ROOT
 from report import MIB
 
-from yali_torch import _inner
+from yali_torch import _gloo
 
 TRAINING = ["--device", "cpu", "--steps", "10", "--batch", "8"]
 
@@ -91,4 +91,4 @@ def test_the_nodes_share_no_namespace_with_each_other_or_the_machine(tmp_path):
 @pytest.mark.parametrize("address", ["127.0.1.1", two_nodes.ADDRESSES[0]], ids=["loopback", "another namespace's"])
 def test_gloo_is_not_left_to_a_host_name_whose_address_no_peer_can_reach(monkeypatch, address):
     monkeypatch.setattr(socket, "gethostname", lambda: address)
-    assert not _inner._hostname_is_reachable()
+    assert not _gloo._hostname_is_reachable()

@@ -25,7 +25,7 @@ def backend_of(group: object) -> extension.ProcessGroupYali | None:
     return next((backend for backend in backends if isinstance(backend, extension.ProcessGroupYali)), None)
 
 
-def create_backend(options: Any) -> extension.ProcessGroupYali:
+def create_backend(options: Any, backend_options: Any) -> extension.ProcessGroupYali:
     # The store may hold the keys of another group of this name.
     members = ",".join(map(str, options.global_ranks_in_group))
     parent = backend_of(dist.group.WORLD) if len(options.global_ranks_in_group) == options.group_size else None
@@ -38,4 +38,5 @@ def create_backend(options: Any) -> extension.ProcessGroupYali:
         cuda_refusal=CUDA_REFUSAL,
         parent=parent,
         ranks_in_parent=options.global_ranks_in_group,
+        options=backend_options,
     )

@@ -1,6 +1,7 @@
 // The part of the backend that hands calls to the communicator, and gives their requests back as Work.
 #pragma once
 
+#include <ATen/Context.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/record_function.h>
 #include <c10/core/CachingDeviceAllocator.h>
@@ -94,6 +95,7 @@ class YaliBackend : public c10d::Backend {
     if (device.is_cuda()) {
       TORCH_CHECK_WITH(DistBackendError, cuda_refusal.empty(), cuda_refusal);
       watch_cuda_allocator();
+      where.keeps_order = at::globalContext().deterministicAlgorithms();
       where.gpu = {device.index(), handle_of(current_stream(device))};
     }
     return with_torch_errors([&]() -> WorkPtr {

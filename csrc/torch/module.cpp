@@ -39,13 +39,14 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::class_<ProcessGroupYali, c10d::Backend, c10::intrusive_ptr<ProcessGroupYali>> group(module, "ProcessGroupYali");
   group.def(py::init([](ProcessGroupYali::StorePtr store, int rank, int size, std::chrono::milliseconds timeout,
                         int ranks_on_machine, std::string cuda_refusal, const ProcessGroupYali* parent,
-                        std::vector<int> ranks_in_parent) {
+                        std::vector<int> ranks_in_parent, const py::object& options) {
               yali_torch::Interrupts::watch();
-              return ProcessGroupYali::create(std::move(store), rank, size, {timeout, ranks_on_machine},
+              return ProcessGroupYali::create(std::move(store), rank, size,
+                                              {timeout, ranks_on_machine, yali_torch::nccl_config_in(options)},
                                               std::move(cuda_refusal), parent, std::move(ranks_in_parent));
             }),
             py::arg("store"), py::arg("rank"), py::arg("size"), py::arg("timeout"), py::arg("ranks_on_machine"),
-            py::arg("cuda_refusal"), py::arg("parent").none(true), py::arg("ranks_in_parent"));
+            py::arg("cuda_refusal"), py::arg("parent").none(true), py::arg("ranks_in_parent"), py::arg("options"));
   group.def("_set_default_timeout", &ProcessGroupYali::setTimeout, py::arg("timeout"));
   group.def("_usage", describe_usage, py::arg("on_gpu"));
   // PyTorch calls it on the ranks outside a new group, which NCCL needs and Yali does not.

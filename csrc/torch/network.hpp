@@ -1,5 +1,5 @@
-// The network over PyTorch's own backends: Gloo between hosts, and NCCL between GPUs.
-// yali_torch._inner makes them, so that this build depends on neither's headers.
+// The network over PyTorch's Gloo backend and the group's store. yali_torch._gloo makes the former, so that this build
+// does not depend on its headers.
 #pragma once
 
 #include <pybind11/chrono.h>
@@ -7,111 +7,81 @@
 
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
-#include "nccl_bridge.hpp"
-#include "store_bootstrap.hpp"
-#include "store_broadcast.hpp"
+#include "gloo.hpp"
+#include "store_board.hpp"
 
 namespace yali_torch {
 
 class TorchNetwork final : public Network {
  public:
-  /// The group that owns this owns the bootstrap too.
-  explicit TorchNetwork(const StoreBootstrap& bootstrap)
-      : bootstrap_(bootstrap), rank_(bootstrap.rank()), size_(bootstrap.size()) {}
+  TorchNetwork(c10::intrusive_ptr<c10d::Store> store, int rank, int size)
+      : store_(std::move(store)), rank_(rank), size_(size) {}
 
   [[nodiscard]] std::string name() const override { return "gloo"; }
-  [[nodiscard]] int size() const override { return size_; }
-  [[nodiscard]] int highest_tag() const override { return INT32_MAX; }
-  [[nodiscard]] bool takes_threads() const override { return true; }
 
-  void connect(Timeout timeout) override {
-    broadcast_ = std::make_unique<StoreBroadcast>(bootstrap_.own_store());
-    gloo_ = ask<BackendPtr>("make_gloo", part_of_store("gloo"), rank_, size_, timeout);
+  void connect(std::uint64_t token, Timeout timeout) override {
+    const auto part_of_store = [&](const char* name) -> c10::intrusive_ptr<c10d::Store> {
+      return c10::make_intrusive<c10d::PrefixStore>(join("yali/", token, "/", name), store_);
+    };
+    board_ = std::make_unique<StoreBoard>(part_of_store("board"), rank_);
+    const bool is_lazy = ask<bool>("connects_lazily", size_);
+    const auto store = part_of_store("gloo");
+    // A lazy pair waits in the store's connection, which serves one thread at a time.
+    gloo_ = std::make_shared<Gloo>(
+        ask<c10::intrusive_ptr<c10d::Backend>>("make_gloo", is_lazy ? store->clone() : store, rank_, size_, timeout),
+        is_lazy);
+    if (!is_lazy) return;
+    run_detached([gloo = gloo_, peers = RollCall::neighbours(rank_, size_)] {  // for has_lost()
+      for (const int peer : peers) gloo->probe(peer);
+    });
   }
 
   void close() override {
-    if (broadcast_) broadcast_->close();
-    const std::lock_guard lock(mutex_);
-    gloo_ = nullptr;
+    if (!gloo_) return;
+    board_->flush();
+    gloo_->abandon();
+    // So that no thread is left in Gloo as the process ends.
+    for (int round = 0; round < 200 && gloo_.use_count() > 1; ++round)
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    gloo_.reset();
+    board_.reset();
   }
 
-  std::unique_ptr<NetRequest> start(const Transfer& transfer) override {
-    const std::lock_guard lock(mutex_);
-    if (!gloo_) throw yali::AbortError("the group was destroyed");
-    return std::make_unique<GlooRequest>(*gloo_, transfer);
+  bool exchange(std::span<const Transfer> transfers, std::atomic<int>& awaited) override {
+    return gloo_->exchange(transfers, awaited);
+  }
+  void abandon() override { gloo_->abandon(); }
+  bool has_lost(int rank) override { return gloo_->is_connected(rank) && !gloo_->probe(rank); }
+
+  void listen_to(int peer) override { gloo_->listen_to(peer); }
+  void send(int peer, std::string frame) override { gloo_->send(peer, std::move(frame)); }
+  std::vector<Event> take_events() override { return gloo_->take_events(); }
+  bool wake_with(std::function<void()> wake) override {
+    if (gloo_) gloo_->wake_with(std::move(wake));
+    return true;
   }
 
-  void announce(const std::string& failure) override { broadcast_->announce(failure); }
-  std::optional<std::string> listen() override { return broadcast_->listen(); }
-
-  /// Gloo refuses a receive once the connection has closed. Nothing is ever sent to this one.
-  bool has_lost(int rank) override {
-    try {
-      start({false, rank, {{}, kProbeTag}, nullptr, 0});
-      return false;
-    } catch (const std::exception&) {
-      return true;
-    }
-  }
-
-  GpuReach gpu_reach() override {
-    return !ask<bool>("has_nccl")          ? GpuReach::kNone
-           : ask<bool>("nccl_shares_gpus") ? GpuReach::kAll
-                                           : GpuReach::kOtherGpus;
-  }
-
-  std::unique_ptr<GpuBridge> make_gpu_bridge(const std::string& name, std::span<const int> ranks, int device) override {
-    const auto index = std::ranges::find(ranks, rank_) - ranks.begin();
-    return std::make_unique<NcclBridge>(ask<BackendPtr>("make_nccl", part_of_store(name), index, ranks.size()), device);
-  }
+  void visit(std::string note, std::vector<int> ranks) override { board_->visit(std::move(note), std::move(ranks)); }
+  News hear() override { return board_->hear(); }
+  void announce(const std::string& failure) override { board_->announce(failure); }
+  void flush() override { board_->flush(); }
 
  private:
-  class GlooRequest final : public NetRequest {
-   public:
-    GlooRequest(c10d::Backend& gloo, const Transfer& transfer) : source_(transfer.sends ? nullptr : transfer.source) {
-      const auto tag = static_cast<int>(transfer.envelope.tag);
-      std::vector<at::Tensor> bytes =
-          as_tensor(transfer.bytes != 0 ? transfer : Transfer{{}, {}, {}, &filler_, 1}, at::kCPU);
-      work_ = transfer.sends              ? gloo.send(bytes, transfer.peer, tag)
-              : transfer.peer == kAnyPeer ? gloo.recvAnysource(bytes, tag)
-                                          : gloo.recv(bytes, transfer.peer, tag);
-    }
-
-    bool await() override {
-      // Yali keeps the deadline. Gloo's would close all connections.
-      if (!work_->wait(std::chrono::years(100))) return false;
-      if (source_ != nullptr) *source_ = work_->sourceRank();
-      return true;
-    }
-
-    void abandon() override { work_->abort(); }
-
-   private:
-    int* source_;
-    std::byte filler_{};  // stands for an empty message
-    c10::intrusive_ptr<c10d::Work> work_;
-  };
-
   template <class Result, class... Arguments>
   static Result ask(const char* function, const Arguments&... arguments) {
     const pybind11::gil_scoped_acquire gil;
     try {
-      return pybind11::module_::import("yali_torch._inner").attr(function)(arguments...).template cast<Result>();
+      return pybind11::module_::import("yali_torch._gloo").attr(function)(arguments...).template cast<Result>();
     } catch (const pybind11::error_already_set& error) {
       throw yali::SetupError(pybind11::str(error.value()));
     }
   }
 
-  [[nodiscard]] c10::intrusive_ptr<c10d::Store> part_of_store(const std::string& name) const {
-    return c10::make_intrusive<c10d::PrefixStore>(name, bootstrap_.own_store());
-  }
-
-  const StoreBootstrap& bootstrap_;
+  c10::intrusive_ptr<c10d::Store> store_;
   int rank_;
   int size_;
-  std::unique_ptr<StoreBroadcast> broadcast_;
-  std::mutex mutex_;
-  BackendPtr gloo_;
+  std::unique_ptr<StoreBoard> board_;
+  std::shared_ptr<Gloo> gloo_;
 };
 
 }  // namespace yali_torch

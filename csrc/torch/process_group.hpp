@@ -6,8 +6,23 @@
 #include "collectives.hpp"
 #include "monitored_barrier.hpp"
 #include "network.hpp"
+#include "store_bootstrap.hpp"
 
 namespace yali_torch {
+
+/// If they are NCCL's options.
+inline const void* nccl_config_in(const pybind11::object& options) {
+  const pybind11::object config = pybind11::getattr(options, "config", pybind11::none());
+  return pybind11::hasattr(config, "unsafe_get_ptr") ? PyLong_AsVoidPtr(config.attr("unsafe_get_ptr")().ptr())
+                                                     : nullptr;
+}
+
+inline std::shared_ptr<std::byte> borrow_from_allocator(std::size_t bytes, Gpu gpu) {
+  const c10::StreamGuard on_its_stream(
+      SideStreams::find(gpu.stream, {at::kCUDA, static_cast<c10::DeviceIndex>(gpu.device)}));
+  const auto memory = std::make_shared<c10::DataPtr>(c10::GetAllocator(at::kCUDA)->allocate(bytes));
+  return {memory, bytes_at(memory->get())};
+}
 
 class ProcessGroupYali final : public Collectives {
  public:
@@ -18,14 +33,13 @@ class ProcessGroupYali final : public Collectives {
                                                      std::string cuda_refusal, const ProcessGroupYali* parent,
                                                      std::vector<int> ranks_in_parent) {
     const auto released = without_gil();
-    auto bootstrap = std::make_unique<StoreBootstrap>(store, rank, size);
-    auto network = std::make_unique<TorchNetwork>(*bootstrap);
     Setup setup{
-        .bootstrap = std::move(bootstrap),
-        .network = std::move(network),
+        .bootstrap = std::make_unique<StoreBootstrap>(store, rank, size),
+        .network = std::make_unique<TorchNetwork>(store, rank, size),
         .options = options,
         .parent = parent != nullptr ? Parent{&parent->comm->health().page(), std::move(ranks_in_parent)} : Parent{},
-        .make_stream = SideStreams::source()};
+        .make_stream = SideStreams::source(),
+        .borrow = borrow_from_allocator};
     if (parent != nullptr) {
       setup.options.ranks_on_machine = std::max(options.ranks_on_machine, parent->comm->topology().ranks_on_machine);
     }
@@ -86,9 +100,14 @@ class ProcessGroupYali final : public Collectives {
     for (const int member : ranks) with_torch_errors([&] { checked_rank(member, size_, "split_group: rank"); });
     const auto me = std::ranges::find(ranks, rank_);
     if (me == ranks.end()) return nullptr;
+    const void* nccl_config = [&] {
+      const pybind11::gil_scoped_acquire gil;
+      return nccl_config_in(pybind11::cast(options));
+    }();
     return create(c10::make_intrusive<c10d::PrefixStore>(c10::str("split ", c10::ArrayRef(ranks)), store),
-                  static_cast<int>(me - ranks.begin()), static_cast<int>(ranks.size()), {options->timeout},
-                  cuda_refusal, this, ranks);
+                  static_cast<int>(me - ranks.begin()), static_cast<int>(ranks.size()),
+                  {options->timeout, 0, nccl_config != nullptr ? nccl_config : comm->nccl_config()}, cuda_refusal, this,
+                  ranks);
   }
 
   /// The survivors need nothing of this group but its store, so it may have failed.

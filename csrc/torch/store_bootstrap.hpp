@@ -66,9 +66,9 @@ class StoreBootstrap final : public yali::Bootstrap {
     return prefix_.empty() ? std::vector{0} : missing;
   }
 
-  /// For keys that are this group's alone, once the ranks have met.
-  [[nodiscard]] c10::intrusive_ptr<c10d::Store> own_store() const {
-    return c10::make_intrusive<c10d::PrefixStore>(prefix_ + "/own", store_);
+  std::unique_ptr<Bootstrap> among(const std::vector<int>& ranks, const std::string& name) override {
+    return std::make_unique<StoreBootstrap>(c10::make_intrusive<c10d::PrefixStore>(name, store_),
+                                            std::ranges::find(ranks, rank_) - ranks.begin(), ranks.size());
   }
 
  private:

@@ -17,6 +17,11 @@ yali_test(plan_test.cpp -O2)
 yali_test(held_streams_test.cpp -O0)
 yali_test(ordering_test.cpp -O0)
 
+add_executable(many_ranks ${PROJECT_SOURCE_DIR}/benchmarks/many_ranks.cpp)
+target_link_libraries(many_ranks PRIVATE yali::yali)
+target_compile_options(many_ranks PRIVATE -O1 -Wall -Wextra)
+add_test(NAME ManyRanks.ARanksMessagesDoNotGrowWithTheMachines COMMAND many_ranks 273 1024)
+
 yali_test(reduce_test.cpp -O3 -ffast-math)
 target_link_options(reduce_test PRIVATE -ffast-math)
 

@@ -45,12 +45,13 @@ class Collectives : public testing::Test {
 
   int below(int limit) { return static_cast<int>(shared_() % limit); }
 
-  /// This rank's own.
+  /// This rank's own. Where NCCL chooses the order, their sums are exact.
   Values random_values(int length) {
     Values values(length);
     for (T& value : values) {
       value = static_cast<T>(own_());
-      if constexpr (std::is_floating_point_v<T>) value = value / 3e5F - 3000;
+      if constexpr (std::is_floating_point_v<T>)
+        value = has_fixed_order() ? value / 3e5F - 3000 : std::fmod(value, T{1000});
     }
     return values;
   }

@@ -4,8 +4,6 @@
 namespace yali::test {
 namespace {
 
-bool is_one_island() { return world().state().group->topology().islands.count() == 1; }
-
 TEST(Islands, ErrorsCrossAndSpareOtherCommunicators) {
   if (is_one_island()) GTEST_SKIP() << "needs several islands";
   const bool is_last = world().rank() == world().size() - 1;
@@ -34,6 +32,27 @@ TEST(Islands, ErrorsCrossAndSpareOtherCommunicators) {
   int one = 1;
   allreduce(world(), in_place, &one, 1);
   EXPECT_EQ(one, world().size());
+}
+
+TEST(Islands, AFailedCallLeavesItsBuffersAlone) {
+  if (is_one_island()) GTEST_SKIP() << "needs several islands";
+  constexpr std::size_t kCount = 1 << 20;
+  const bool is_root = world().rank() == 0;
+  std::vector<int> data(kCount, is_root ? 1 : 0);
+  {
+    // The root's data is on its way when the receiver gives up.
+    detail::MpiNetwork network(MPI_COMM_WORLD, kLongestWait.timeout);
+    network.connect(0, {});
+    network.abandon();
+    const detail::Transfer transfer{is_root, is_root ? 1 : 0, {}, detail::bytes_at(data.data()), kCount * sizeof(int)};
+    std::atomic<int> awaited;
+    EXPECT_FALSE(is_root && network.exchange({&transfer, 1}, awaited));
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (world().rank() == 1) network.exchange({&transfer, 1}, awaited);
+  }
+  data.assign(kCount, 7);
+  for (int round = 0; round < 100; ++round) MPI_Barrier(MPI_COMM_WORLD);
+  EXPECT_EQ(std::ranges::count(data, 7), kCount);
 }
 
 TEST(Islands, AnMpiWithoutThreadsTakesOnlyBlockingCalls) {

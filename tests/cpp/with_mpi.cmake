@@ -70,23 +70,29 @@ endif()
 
 # The same tests run on the stand-in for CUDA and on a GPU.
 function(gpu_suite name)
-  mpi_program(${name} collectives_test.cpp gpu_test.cpp one_process_test.cpp mpi_main.cpp ${ARGN})
+  mpi_program(${name} collectives_test.cpp gpu_test.cpp gpu_islands_test.cpp one_process_test.cpp mpi_main.cpp ${ARGN})
   target_link_libraries(${name} PRIVATE GTest::gtest ${CMAKE_DL_LIBS})
   target_include_directories(${name} SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_compile_definitions(${name} PRIVATE YALI_TEST_ON_GPU)
 endfunction()
 
 gpu_suite(fake_gpu_test fake_cuda/streams.cpp fake_cuda/memory.cpp fake_cuda/kernels.cpp fake_cuda/host_test.cpp
-          fake_cuda/batch_test.cpp)
+          fake_cuda/batch_test.cpp fake_cuda/nccl.cpp)
+target_compile_definitions(fake_gpu_test PRIVATE YALI_FAKE_CUDA)
 mpi_test(fake_gpu_test OneProcess.* 1)
 mpi_test(fake_gpu_test -OneProcess.*:*ManagementLibrary* 2 3)
+set(across "Collectives/1*:Collectives/3*:Views.*:Subgroups.*:GpuIslands.*:GpuMessages.Sendrecv*:GpuMessages.ABatch*")
+islands_test(fake_gpu_test "a;b;a" ${across} NCCL_MULTI_RANK_GPU_ENABLE=1)
+islands_test(fake_gpu_test "a;a;b;b" ${across} NCCL_MULTI_RANK_GPU_ENABLE=1 YALI_FIXED_ORDER=1)
+islands_test(fake_gpu_test "a;b;b;c" ${across} YALI_FIXED_ORDER=1) # through the host
 
 if(YALI_GPU_TESTS)
   gpu_suite(gpu_test device_test.cu)
   target_link_libraries(gpu_test PRIVATE kernels)
   mpi_test(gpu_test OneProcess.* 1)
   mpi_test(gpu_test -OneProcess.* 2 3 8)
-  islands_test(gpu_test "a;b;a" "Collectives*:Views.*:Subgroups.*")
+  islands_test(gpu_test "a;b;a" ${across})
+  islands_test(gpu_test "a;a;b;b" ${across} YALI_FIXED_ORDER=1)
 
   foreach(example IN ITEMS one_process mpi_allreduce fused_epilogue)
     mpi_program(${example} ${PROJECT_SOURCE_DIR}/examples/${example}.cu)

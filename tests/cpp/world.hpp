@@ -13,4 +13,7 @@ inline constexpr CommOptions kLongestWait{.timeout = std::chrono::seconds(20)};
 
 Comm& world();
 
+inline bool is_one_island() { return world().state().group->topology().islands.count() == 1; }
+inline bool has_fixed_order() { return !kOnGpu || is_one_island() || detail::read_config().fixed_order; }
+
 }  // namespace yali::test

@@ -10,9 +10,9 @@
 #if defined(__CUDACC__) && !defined(YALI_KERNELS_ELSEWHERE)
 #include "yali/cuda/device/kernel_table.cuh"
 #include "yali/cuda/host/runtime.hpp"
-#include "yali/net/cuda_steps.cuh"
+#include "yali/net/kernels.cuh"
 
 namespace yali::detail::cuda {
-inline const bool kIsInstalled = install(make_kernel_table()) && install_steps();
+inline const bool kIsInstalled = install(make_kernel_table()) && install(NetKernels{header_kernel<>, combine_kernel<>});
 }
 #endif

@@ -19,7 +19,9 @@ inline std::atomic<unsigned> gpus_with_context = 0;
 inline std::atomic<int> device_synchronisations = 0;
 inline std::atomic<int> workspace_mappings = 0;
 inline std::atomic<int> segment_mappings = 0;
+inline std::atomic<int> launches = 0;
 inline std::atomic<int> batch_launches = 0;
+inline std::atomic<int> nccl_config = 0;  // the cluster size that the latest communicator was given
 
 /// Every entry point starts with one.
 class Entry {

@@ -1,5 +1,6 @@
 // The stand-in's kernels. A launch runs its lanes one after the other, which lane-to-lane protocols allow.
 #include <yali/cuda/host/runtime.hpp>
+#include <yali/net/cuda_queue.hpp>
 
 #include "../cpu_warp.hpp"
 #include "../direct_lane.hpp"
@@ -97,10 +98,6 @@ void mark(Workspaces workspaces, std::size_t offset, std::uint64_t value) {
     Memory::release(*reinterpret_cast<std::uint64_t*>(workspaces.at[rank] + offset), value);
 }
 
-void relay(Workspaces workspaces, const HostFlags* flags, std::uint64_t notice) {
-  if (Memory::load(flags->abort) != 0) mark(workspaces, offsetof(WorkspaceHeader, notice), notice);
-}
-
 void path_test(Workspaces workspaces, int rank, PathTestWords* found) {
   for (unsigned peer = 0; peer < threads.x; ++peer) {
     found->written[peer] = reinterpret_cast<WorkspaceHeader*>(workspaces.at[rank])->path_test[peer];
@@ -118,6 +115,26 @@ void scale(Scaling step) {
   for (std::size_t i = 0; i < step.count; ++i) step.run(i);
 }
 
+void header(IslandHeader* to, IslandHeader own, const double* factor_at, const std::uint64_t* notice) {
+  *to = {own.fingerprint, factor_at != nullptr ? *factor_at : own.factor,
+         notice != nullptr ? Memory::load(*notice) : 0};
+}
+
+void combine_islands(Combination task, Progress* progress) {
+  std::vector<const std::byte*> sources;
+  std::vector<double> factors;
+  for (int island = 0; island < task.islands; ++island) {
+    sources.push_back(task.source(island));
+    factors.push_back(task.headers[island].factor);
+    if (!objects_to(task, island)) continue;
+    report_objection<Memory>(task, *progress);
+    return hold_stream(progress->flags);
+  }
+  if (task.is_done) return;
+  cpu::Reducer(task.type, task.op, task.islands, factors.data(), cpu::best_isa(), task.ranks)(sources.data(),
+                                                                                              task.bytes, task.out);
+}
+
 // NOLINTEND(performance-unnecessary-value-param)
 
 template <class... Parameters>
@@ -132,10 +149,10 @@ auto launchable(void (*kernel)(Parameters...)) {
 }
 
 const Kernel kCollective = launchable(collective);
-const bool kIsInstalled =
-    install({[](const Fingerprint& /*call*/, const Plan& /*plan*/) { return kCollective; }, launchable(gate),
-             launchable(mixed), launchable(batch), launchable(messages), launchable(mark), launchable(relay),
-             launchable(path_test), launchable(pack), launchable(scale)});
+const bool kIsInstalled = install({[](const Fingerprint& /*call*/, const Plan& /*plan*/) { return kCollective; },
+                                   launchable(gate), launchable(mixed), launchable(batch), launchable(messages),
+                                   launchable(mark), launchable(path_test), launchable(pack), launchable(scale)}) &&
+                          install(NetKernels{launchable(header), launchable(combine_islands)});
 
 }  // namespace
 }  // namespace yali::fake

@@ -2,6 +2,7 @@
 #include <cuda.h>
 
 #include <algorithm>
+#include <bit>
 #include <condition_variable>
 #include <cstring>
 #include <deque>
@@ -19,6 +20,7 @@
 struct CUgraph_st {
   struct Contents {
     std::vector<std::function<void()>> nodes;
+    std::function<void()> unattached = nullptr;  // a node that was added beside the capture, and runs last
     std::vector<std::shared_ptr<void>> user_objects;
   };
   std::shared_ptr<Contents> contents = std::make_shared<Contents>();
@@ -123,9 +125,29 @@ CUresult create_context(CUcontext* made, unsigned /*flags*/, CUdevice gpu) {
 
 CUresult set_limit(CUlimit /*limit*/, std::size_t /*value*/) { return CUDA_SUCCESS; }
 
-int get_last_nodes(cudaStream_t, int*, std::uint64_t*, cudaGraph_t*, const cudaGraphNode_t**,
-                   std::size_t* count) {  // NOLINT
+int get_last_nodes(cudaStream_t stream, int*, std::uint64_t*, cudaGraph_t* graph, const cudaGraphNode_t**,  // NOLINT
+                   std::size_t* count) {
+  give(graph, resolve(stream).capture);
   return give(count, 0);
+}
+
+std::function<void()> writing(std::uint64_t* word, std::uint64_t value) {
+  return [=] { std::atomic_ref(*word).store(value); };
+}
+
+int write_value(cudaStream_t stream, std::uint64_t* word, std::uint64_t value, unsigned /*flags*/) {
+  const Entry entry;
+  enqueue(stream, writing(word, value));
+  return 0;
+}
+
+int change_edges() { return 0; }
+
+int add_write_node(cudaGraphNode_t* /*made*/, cudaGraph_t graph, const cudaGraphNode_t* /*after*/,
+                   std::size_t /*count*/, const CUDA_BATCH_MEM_OP_NODE_PARAMS* node) {
+  const auto& write = node->paramArray->writeValue;
+  graph->contents->unattached = writing(std::bit_cast<std::uint64_t*>(write.address), write.value64);
+  return 0;
 }
 
 }  // namespace
@@ -166,6 +188,10 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
                                                {"cuCtxPushCurrent", reinterpret_cast<void*>(push_context)},
                                                {"cuCtxPopCurrent", reinterpret_cast<void*>(pop_context)},
                                                {"cuCtxCreate", reinterpret_cast<void*>(create_context)},
+                                               {"cuStreamWriteValue64", reinterpret_cast<void*>(write_value)},
+                                               {"cuGraphAddBatchMemOpNode", reinterpret_cast<void*>(add_write_node)},
+                                               {"cuGraphAddDependencies", reinterpret_cast<void*>(change_edges)},
+                                               {"cuGraphRemoveDependencies", reinterpret_cast<void*>(change_edges)},
                                                {"cuCtxSetLimit", reinterpret_cast<void*>(set_limit)},
                                                {"cuStreamGetCaptureInfo", reinterpret_cast<void*>(get_last_nodes)}};
   return give(function, functions.contains(name) ? functions.at(name) : memory_function(name));
@@ -328,6 +354,7 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   enqueue(stream, [contents = executable->contents] {
     for (const auto& node : contents->nodes) node();
+    if (contents->unattached) contents->unattached();
   });
   return cudaSuccess;
 }
@@ -353,6 +380,7 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const voi
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel, void** arguments) {
   const Entry entry;
   if (resolve(config->stream).gpu != current_gpu()) return cudaErrorInvalidResourceHandle;
+  ++launches;
   enqueue(config->stream, [shape = *config, run = yali::fake::kernels.at(kernel)(arguments)] {
     grid = shape.gridDim;
     threads = shape.blockDim;

@@ -21,6 +21,8 @@ class Closing {
     if (!comm->uses_gpu()) return comm->close();
     const Entry entry{comm, std::async(std::launch::async, [comm] { comm->close(); })};
     if (entry.has_ended_within(std::chrono::milliseconds(700))) return;
+    // NCCL synchronises the device as it ends, which must not happen beside the program's next calls.
+    if (comm->is_ending_nccl()) return entry.ended.wait();
     lock.lock();
     self.groups_.push_back(entry);
     on_exit(await_all, nullptr);  // only now, so that it runs before CUDA's own handlers
@@ -60,7 +62,10 @@ class Closing {
       if (status != 0) entry.comm->abort();
     }
     for (const Entry& entry : groups) {
-      if (!entry.comm->health().is_forked_copy()) entry.ended.wait();
+      // A held stream ends the process by another way.
+      while (!entry.comm->health().is_forked_copy() && !HeldStreams::any() &&
+             !entry.has_ended_within(std::chrono::milliseconds(50))) {
+      }
     }
   }
 

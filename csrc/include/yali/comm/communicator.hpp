@@ -33,6 +33,13 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   [[nodiscard]] bool uses_gpu() const { return device_ >= 0 && !is_closed_; }
 
+  [[nodiscard]] bool is_ending_nccl() const { return connections_.monitor.is_drained(); }
+
+  /// See CommOptions.
+  [[nodiscard]] const void* nccl_config() const {
+    return connections_.net.config.empty() ? nullptr : connections_.net.config.data();
+  }
+
   void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
   [[nodiscard]] Timeout timeout(std::optional<std::chrono::milliseconds> given = std::nullopt) const {
     return bounded(given.value_or(timeout_));
@@ -43,9 +50,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     for (const Call& call : calls) check(call, where);
     const Timeout limit = timeout(where.timeout);
     if (where.gpu) {
-      return on_gpu(where, Scheduler::kCollectives, [&](Gpu gpu) {
-        return calls.empty() ? nullptr : router_.run(calls, gpu, limit, where.companions, where.wants_request);
-      });
+      return on_gpu(where, Scheduler::kCollectives,
+                    [&](Gpu gpu) { return calls.empty() ? nullptr : router_.run(calls, gpu, limit, where); });
     }
     if (where.tag) return enqueue_tagged(calls.front(), *where.tag, where);
     const auto run = [this, limit, staging = where.staging](std::span<const Call> all) {
@@ -74,7 +80,11 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   /// Calls that depend on each other's results, and take one place in the order. steps(placement) enqueues them there.
   /// On the GPU they stay on the given stream.
   Request compose(const Placement& where, const std::function<void(const Placement&)>& steps) {
-    const Placement inner{.gpu = where.gpu, .timeout = where.timeout, .wants_request = false, .is_step = true};
+    const Placement inner{.gpu = where.gpu,
+                          .timeout = where.timeout,
+                          .wants_request = false,
+                          .keeps_order = where.keeps_order,
+                          .is_step = true};
     if (!where.gpu) return on_host(scheduler_.cpu_calls, where, [steps, inner] { steps(inner); });
     return on_gpu({.gpu = where.gpu, .wants_request = where.wants_request}, 0, [&](Gpu /*gpu*/) {
       steps(inner);
@@ -86,18 +96,25 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   /// this is apart from the CPU's collectives, which another thread may be making to save a checkpoint.
   Request meet_after(std::optional<Gpu> after, const Placement& where) {
     health().check_not_forked();
+    // Across machines NCCL does it, so that no rank hears from all others.
+    const bool is_on_nccl =
+        after && router_.gpu_route() == Route::kAcrossIslands && connections_.gpu_collectives.has_nccl();
+    const Call barrier{};
+    if (is_on_nccl) enqueue({&barrier, 1}, {.gpu = after, .timeout = where.timeout, .wants_request = false});
     if (after) router_.follow(after->stream);
     const bool is_apart = device().has_value();
-    return on_host(is_apart ? scheduler_.gpu_waits : scheduler_.cpu_calls, where,
-                   [this, limit = timeout(where.timeout), gpu_work = after ? gpu_runtime->record(*after) : nullptr,
-                    await_cpu_calls = is_apart ? scheduler_.cpu_calls.fence() : nullptr] {
-                     if (gpu_work) await_gpu(health(), [&] { return gpu_work->has_passed(); });
-                     if (!await_cpu_calls) return router_.run(Call{}, limit);
-                     await_cpu_calls();
-                     std::vector<int> all(size());
-                     std::iota(all.begin(), all.end(), 0);
-                     connections_.net.transport.meet(all, "barrier()", limit);
-                   });
+    return on_host(
+        is_apart ? scheduler_.gpu_waits : scheduler_.cpu_calls, where,
+        [this, is_on_nccl, limit = timeout(where.timeout), gpu_work = after ? gpu_runtime->record(*after) : nullptr,
+         await_cpu_calls = is_apart ? scheduler_.cpu_calls.fence() : nullptr] {
+          if (gpu_work) await_gpu(health(), [&] { return gpu_work->has_passed(); });
+          if (!await_cpu_calls) return router_.run(Call{}, limit);
+          await_cpu_calls();
+          if (is_on_nccl) return health().check();
+          std::vector<int> all(size());
+          std::iota(all.begin(), all.end(), 0);
+          connections_.messenger.meet(all, "barrier()", limit);
+        });
   }
 
   /// Throws what enqueue() would refuse the call with.
@@ -154,27 +171,19 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   /// is used once.
   Setup subset(const std::vector<int>& ranks, int index, const std::string& name) {
     const Islands& islands = topology().islands;
-    const CommOptions options{timeout_, topology().ranks_on_machine};
-    std::vector<int> mates;
-    for (const int member : ranks) {
-      if (islands.island_of(member) == islands.island_of(rank())) mates.push_back(islands.index_of(member));
-    }
-    if (mates.size() == ranks.size())
-      return {.bootstrap = std::make_unique<MessageBootstrap>(connections_.messenger, mates, index, name),
+    const CommOptions options{timeout_, topology().ranks_on_machine, nccl_config()};
+    if (std::ranges::all_of(ranks, [&](int member) { return islands.island_of(member) == islands.island_of(rank()); }))
+      return {.bootstrap = std::make_unique<MessageBootstrap>(connections_.messenger, ranks, index, name),
               .options = options,
               .borrows_bootstrap = true};
     // The network would wait for a missing rank without a deadline.
-    connections_.net.transport.meet(ranks, name, timeout());
+    connections_.messenger.meet(ranks, name, timeout());
     auto [bootstrap, network] = connections_.network->subset(ranks, timeout());
     return {std::move(bootstrap), std::move(network), options};
   }
 
   /// Makes the waiting and later calls of every rank fail. It does not wait, and leaves held streams held.
-  void abort() {
-    if (health().is_forked_copy()) return;
-    health().abort();
-    connections_.net.transport.pass_on_failure();
-  }
+  void abort() { health().abort(); }
 
   /// Whether the program has been given an error, of any group, since this one's latest GPU call. One lost rank fails
   /// several groups, and the program gets the error of just one.
@@ -183,7 +192,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   /// Ends the threads that run the front end's code, after their calls and a short while for sends.
   void end_threads() {
     scheduler_.end_threads();
-    connections_.net.transport.flush();
+    connections_.messenger.flush();
     connections_.messenger.end_thread();
   }
 
@@ -210,8 +219,14 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
                                " of this group uses cuda:", first, ", the GPU of its first call"));
   }
 
-  std::weak_ptr<HostTransport> as_owner() {
-    return std::shared_ptr<HostTransport>(shared_from_this(), &connections_.net.transport);
+  std::weak_ptr<Messenger> as_owner() {
+    return std::shared_ptr<Messenger>(shared_from_this(), &connections_.messenger);
+  }
+
+  /// Refuses an asynchronous call that the network could not carry on with.
+  void check_takes_threads() const {
+    if (connections_.far_network() == nullptr || connections_.far_network()->takes_threads()) return;
+    throw InvalidArgument("an asynchronous call across islands needs MPI to be started with MPI_THREAD_MULTIPLE");
   }
 
   /// launch(gpu) returns the call's end if it has recorded that, or null.
@@ -239,7 +254,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
       where.is_step ? body() : queue.run(std::ref(body));
       return {};
     }
-    connections_.net.transport.check_takes_threads();
+    check_takes_threads();
     Request request({as_owner(), scheduler_.post(queue, std::move(body), where.on_done)});
     if (!where.async) request.wait();
     return request;
@@ -249,7 +264,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   template <class Start>
   Request as_messages(const Placement& where, Start start) {
     health().check_usable();
-    if (where.async) connections_.net.transport.check_takes_threads();
+    if (where.async) check_takes_threads();
     const auto completion = std::make_shared<Completion>();
 
     if (where.staging) where.staging->copy_in(nullptr);

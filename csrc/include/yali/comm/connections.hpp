@@ -3,7 +3,9 @@
 
 #include "yali/cpu/executor.hpp"
 #include "yali/cpu/message_bootstrap.hpp"
-#include "yali/net/net.hpp"
+#include "yali/net/gpu_collectives.hpp"
+#include "yali/net/gpu_messages.hpp"
+#include "yali/net/host_collectives.hpp"
 
 namespace yali::detail {
 
@@ -17,6 +19,11 @@ struct Setup {
   bool is_one_process = false;
   /// For asynchronous GPU calls, if the front end has streams of its own.
   std::function<std::shared_ptr<CUstream_st>(int device)> make_stream = nullptr;
+  /// Likewise, if it has an allocator.
+  Borrow borrow = [](std::size_t bytes, Gpu gpu) {
+    return std::shared_ptr<std::byte>(gpu_runtime->allocate(bytes, gpu),
+                                      [gpu](std::byte* at) { gpu_runtime->release(at, gpu); });
+  };
 };
 
 class Connections {
@@ -29,7 +36,14 @@ class Connections {
         topology(everyone_, setup.options, setup.parent, setup.is_one_process),
         network(connect_network(std::move(setup.network), bounded(setup.options.timeout))),
         health_(start_health(setup.parent, bounded(setup.options.timeout))),
-        health(*health_) {
+        health(*health_),
+        net{topology,
+            host_island,
+            everyone_,
+            messenger,
+            monitor,
+            Nccl::copy(setup.options.nccl_config),
+            std::move(setup.borrow)} {
     health.add(messenger);
     if (topology.islands.count() == 1) {
       everyone_ = rendezvous_of(host_island);
@@ -40,9 +54,10 @@ class Connections {
       const std::optional<Failure> failure = health.failure();
       return failure ? failure : find_exited(round);
     };
-    net.context.warn(Warning::kIslands,
-                     join("the group's ", topology.size(), " ranks form ", topology.islands.count(),
-                          " islands, and CPU calls between them go through ", network->name(), ": ", topology.why));
+    monitor.start();
+    net.warn(Warning::kIslands,
+             join("the group's ", topology.size(), " ranks form ", topology.islands.count(),
+                  " islands, and CPU calls between them go through ", network->name(), ": ", topology.why));
   }
 
   // Each of these three is for one thread at a time. The first two wait for the island's ranks the first time.
@@ -54,7 +69,7 @@ class Connections {
     std::unique_lock lock(cpu_pointer_);
     cpu_ = std::move(made);
     lock.unlock();
-    monitor(*cpu_);
+    watch(*cpu_);
     return *cpu_;
   }
 
@@ -62,7 +77,7 @@ class Connections {
     if (gpu_.executor || gpu_.tested_memory) return gpu_;
     Rendezvous rendezvous = rendezvous_of(gpu_island);
     gpu_ = gpu_runtime->connect(gpu_island, rendezvous, device, timeout);
-    if (gpu_.executor) monitor(*gpu_.executor);
+    if (gpu_.executor) watch(*gpu_.executor);
     return gpu_;
   }
 
@@ -70,6 +85,9 @@ class Connections {
     if (!gpu_messenger_) health.add(*(gpu_messenger_ = gpu_runtime->make_messenger(gpu_island, messenger, device)));
     return *gpu_messenger_;
   }
+
+  /// Null if the hosts are one island.
+  [[nodiscard]] Network* far_network() const { return topology.islands.count() > 1 ? network.get() : nullptr; }
 
   /// Null unless connect_gpu() has found a path.
   [[nodiscard]] GpuExecutor* gpu_executor() const { return gpu_.executor.get(); }
@@ -89,7 +107,7 @@ class Connections {
 
   /// Waits for the queued GPU calls, frees the workspaces and tells the peers. No call may be running.
   void close() {
-    net.close();
+    monitor.drain();
     // An abort and the watchdog can still reach the executors while this waits.
     try {
       if (gpu_.executor && !gpu_.executor->drain()) health.page().note_lasting_kernels();
@@ -102,7 +120,11 @@ class Connections {
     health.watchdog().leave();  // before what waits for the peers to unmap, since the process may not stay that long
     gpu_messenger_.reset();
     gpu_.executor.reset();
-    if (network) network->close();
+    if (far_network() != nullptr) network->close();
+    host_collectives.close();
+    gpu_collectives.close();
+    gpu_messages.close();
+    monitor.close();
     const std::lock_guard lock(cpu_pointer_);
     cpu_.reset();
   }
@@ -123,14 +145,19 @@ class Connections {
   Health& health;
   const Island host_island{topology, topology.islands, health};
   const Island gpu_island{topology, topology.gpu_islands, health};
-  Messenger messenger{host_island};
-  Net net{topology, host_island, messenger, everyone_, network.get()};
+  Messenger messenger{host_island, far_network()};
+  Monitor monitor{host_island, messenger, far_network()};
+  const NetContext net;
+  HostCollectivesAcross host_collectives{topology.islands, health, monitor};
+  GpuCollectivesAcross gpu_collectives{net};
+  GpuMessagesAcross gpu_messages{net};
 
  private:
   std::unique_ptr<Network> connect_network(std::unique_ptr<Network> given, Timeout timeout) {
     if (topology.islands.count() == 1) return given;
     if (!given) throw SetupError("the ranks form several islands, and have no network between them: " + topology.why);
-    everyone_.all_succeed("network", timeout, [&] { given->connect(timeout); });
+    const auto tokens = everyone_.agree("token", timeout, [&] { return topology.rank == 0 ? random_token() : 0; });
+    everyone_.all_succeed("network", timeout, [&] { given->connect(tokens[0], timeout); });
     return given;
   }
 
@@ -139,9 +166,9 @@ class Connections {
     std::unique_ptr<Health> started;
     everyone_.all_succeed("status page", timeout, [&] {
       constexpr std::size_t kBytes = StatusPage::bytes();
-      started =
-          std::make_unique<Health>(topology.map(mates[0], topology.ranks[mates[0]].status_page, kBytes, {{0, kBytes}}),
-                                   topology.islands.index_of(topology.rank), mates, parent.differing_ranks());
+      started = std::make_unique<Health>(
+          topology.map(mates[0], topology.ranks.at(mates[0]).status_page, kBytes, {{0, kBytes}}),
+          topology.islands.index_of(topology.rank), mates, parent.differing_ranks());
     });
     return started;
   }
@@ -154,7 +181,7 @@ class Connections {
     return rendezvous_among(island, all, messenger, "set-up", has_bootstrap ? bootstrap_ : nullptr);
   }
 
-  void monitor(Monitored& executor) {
+  void watch(Monitored& executor) {
     health.add(executor);
     // A rank that failed during set-up had no workspaces to leave its notice in.
     if (const std::optional<Failure> failure = health.page().first_failure()) raise(*failure);

@@ -21,6 +21,7 @@ struct Placement {
   std::optional<std::chrono::milliseconds> timeout = std::nullopt;  // instead of the group's
   bool wants_request = true;                                        // if not, a GPU call returns an empty one
   std::shared_ptr<Staging> staging = nullptr;
+  bool keeps_order = false;  // a GPU reduction across islands has the fixed order, and not NCCL's
 
   // For the host.
   Done on_done = nullptr;                 // it must not throw

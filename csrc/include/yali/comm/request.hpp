@@ -4,7 +4,7 @@
 #include <condition_variable>
 
 #include "yali/cpu/queue.hpp"
-#include "yali/net/host_transport.hpp"
+#include "yali/cuda/gpu_runtime.hpp"
 
 namespace yali {
 namespace detail {
@@ -45,7 +45,7 @@ class Request {
  public:
   /// The library's own.
   struct State {
-    std::weak_ptr<detail::HostTransport> owner;  // it keeps the whole communicator alive while it is locked
+    std::weak_ptr<detail::Messenger> owner;  // it keeps the whole communicator alive while it is locked
     std::shared_ptr<detail::Completion> completion = nullptr;
     std::shared_ptr<detail::GpuEvent> event = nullptr;
     CudaStream ran_on = nullptr;
@@ -109,7 +109,12 @@ class Request {
     }
     if (!completion.wait_for(timeout)) return false;
     if (!completion.error()) return true;
-    if (const auto owner = state_.owner.lock()) owner->note_raised(completion.error());
+    if (const auto owner = state_.owner.lock()) {
+      // A peer's loss fails the group only now that the program has waited.
+      const detail::Failure failure = detail::to_failure(completion.error(), owner->health().rank());
+      if (failure.kind == detail::Failure::Kind::kGone) owner->health().fail(failure);
+      owner->health().mark_raised();
+    }
     std::rethrow_exception(completion.error());
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "yali/comm/connections.hpp"
+#include "yali/comm/placement.hpp"
 
 namespace yali::detail {
 
@@ -11,7 +12,7 @@ enum class Route : std::uint8_t { kUnknown, kIsland, kAcrossIslands };
 class Router {
  public:
   explicit Router(Connections& connections)
-      : connections_(connections), health_(connections.health), topology_(connections.topology), net_(connections.net) {
+      : connections_(connections), health_(connections.health), topology_(connections.topology) {
     if (logs_cpu_) log_line(join(log_prefix(), "islands ", list_islands(topology_.islands.lists())));
   }
 
@@ -41,24 +42,25 @@ class Router {
     health_.guard([&] {
       health_.page().note_call(call.fingerprint, /*on_gpu=*/false);
       if (cpu_route() == Route::kIsland) return connect_cpu(timeout)->run(call, timeout);
-      net_.transport.watch([&] { net_.host_collectives.run(call, connect_cpu(timeout), timeout); });
+      const auto waiting = connections_.monitor.wait_on_host();
+      connections_.host_collectives.run(call, connect_cpu(timeout), timeout);
     });
     if (std::exchange(logs_cpu_, false)) log("CPU", cpu_usage());
   }
 
-  /// Returns their end if that has been recorded anyway, and `wants_end`.
-  std::shared_ptr<GpuEvent> run(std::span<const Call> calls, Gpu gpu, Timeout timeout,
-                                std::span<const Companion> companions, bool wants_end) {
+  /// Returns their end if that has been recorded anyway, and a request is wanted.
+  std::shared_ptr<GpuEvent> run(std::span<const Call> calls, Gpu gpu, Timeout timeout, const Placement& where) {
     std::unique_lock lock(gpu_calls_);
     std::shared_ptr<GpuEvent> end;
     health_.guard([&] {
       for (const Call& call : calls) health_.page().note_call(call.fingerprint, /*on_gpu=*/true);
       if (connect_gpu(gpu.device, timeout) == Route::kAcrossIslands) {
-        for (const Call& call : calls) net_.transport.watch([&] { net_.gpu_collectives.run(call, gpu, timeout); });
+        connections_.gpu_collectives.run(calls, gpu, timeout, where.keeps_order);
+        if (where.wants_request) end = connections_.gpu_collectives.last_event();
         return;
       }
-      connections_.gpu_executor()->run(calls, gpu, timeout, companions);
-      if (wants_end) end = connections_.gpu_executor()->last_event();
+      connections_.gpu_executor()->run(calls, gpu, timeout, where.companions);
+      if (where.wants_request) end = connections_.gpu_executor()->last_event();
     });
     if (!std::exchange(logs_gpu_, false)) return end;
     lock.unlock();
@@ -80,7 +82,8 @@ class Router {
           uses_kernels() && topology_.gpu_islands.count() == 1 ? &connections_.gpu_messenger(gpu.device) : nullptr;
       if (messenger != nullptr && messenger->connect(transfers, timeout))
         return messenger->run(transfers, gpu.stream, timeout);
-      net_.transport.watch([&, this] { split_and_run(transfers, gpu, timeout); });
+      connections_.monitor.start();
+      split_and_run(transfers, gpu, timeout);
     });
     gpu_message_count_ += transfers.size();
   }
@@ -88,13 +91,14 @@ class Router {
   /// Host messages, as Messenger takes them.
   void post(std::span<const Transfer> transfers, Deadline deadline, Done done) {
     cpu_message_count_ += transfers.size();
-    net_.transport.post(transfers, std::move(deadline), std::move(done));
+    connections_.messenger.post(transfers, std::move(deadline), std::move(done));
   }
 
   /// Makes `stream` wait for the GPU collectives made so far, graph replays aside.
   void follow(CudaStream stream) {
     const std::lock_guard lock(gpu_calls_);
-    if (gpu_route_ == Route::kAcrossIslands) return net_.gpu_collectives.follow(stream);
+    if (gpu_route_ == Route::kAcrossIslands)
+      return health_.guard([&, this] { connections_.gpu_collectives.follow(stream); });
     if (GpuExecutor* executor = connections_.gpu_executor()) executor->follow(stream);
   }
 
@@ -107,7 +111,7 @@ class Router {
   Usage cpu_usage() {
     const bool is_spread = cpu_route() == Route::kAcrossIslands;
     Usage usage = connections_.cpu_usage();
-    net_.host_collectives.add_to(usage);
+    connections_.host_collectives.add_to(usage);
     usage.path = is_spread && connections_.host_island.size() > 1 ? join(kSharedMemory, "+", host_path()) : host_path();
     usage.why = is_spread ? "between islands, " + topology_.why : "all ranks can share memory";
     usage.islands = topology_.islands.lists();
@@ -120,7 +124,7 @@ class Router {
     const std::scoped_lock lock(gpu_calls_, gpu_messages_);
     Usage usage = connections_.gpu_usage();
     usage.islands = topology_.gpu_islands.lists();
-    net_.gpu_collectives.add_to(usage, host_path());
+    connections_.gpu_collectives.add_to(usage, host_path());
     usage.messages = gpu_message_count_;
     return usage;
   }
@@ -152,11 +156,10 @@ class Router {
     if (gpu_route_ != Route::kUnknown) return gpu_route_;
     if (topology_.gpu_islands.count() == 1 && connections_.connect_gpu(device, timeout).executor)
       return gpu_route_ = Route::kIsland;
-    net_.is_in_use = true;
-    net_.transport.watch([&] {
-      const GpuConnection alone;
-      net_.gpu_collectives.connect(
-          connections_.gpu_island.size() > 1 ? connections_.connect_gpu(device, timeout) : alone, device, timeout);
+    connections_.monitor.start();
+    connections_.gpu_collectives.connect(device, timeout, [this, device](Timeout limit) -> const GpuConnection& {
+      return connections_.gpu_island.size() > 1 ? connections_.connect_gpu(device, limit)
+                                                : process_wide<GpuConnection>();
     });
     return gpu_route_ = Route::kAcrossIslands;
   }
@@ -179,13 +182,13 @@ class Router {
       const std::string obstacle = is_mate(transfer) ? messenger->obstacle(islands.index_of(transfer.peer)) : "";
       if (!is_mate(transfer) || !obstacle.empty()) far.push_back(transfer);
       if (obstacle.empty()) continue;
-      net_.context.warn(
+      connections_.net.warn(
           Warning::kNoGpuPath,
           "Yali's kernels have no path between some GPUs, so their messages take a slower one. " + obstacle,
           std::min(topology_.rank, transfer.peer));
     }
     const std::function<void(CudaStream)> run_near = [&](CudaStream stream) { messenger->run(near, stream, timeout); };
-    net_.gpu_messages.run(far, gpu, timeout, near.empty() ? nullptr : run_near);
+    connections_.gpu_messages.run(far, gpu, timeout, near.empty() ? nullptr : run_near);
   }
 
   [[nodiscard]] std::string log_prefix() const {
@@ -200,7 +203,6 @@ class Router {
   Connections& connections_;
   Health& health_;
   const Topology& topology_;
-  Net& net_;
   std::mutex cpu_calls_;
   std::mutex gpu_calls_;
   std::mutex gpu_messages_;

@@ -1,6 +1,7 @@
 // How ranks first meet: an allgather of bytes, over whatever the launcher provides.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -26,6 +27,12 @@ class Bootstrap {
 
   /// The ranks that an error should blame, of those whose messages have not arrived.
   [[nodiscard]] virtual std::vector<int> blame(const std::vector<int>& missing) const { return missing; }
+
+  /// Another for just these ranks, in this order, each of which asks with the same `name`. With it, a rank of a large
+  /// group meets only a few others.
+  virtual std::unique_ptr<Bootstrap> among(const std::vector<int>& /*ranks*/, const std::string& /*name*/) {
+    return nullptr;
+  }
 };
 
 }  // namespace yali

@@ -26,6 +26,7 @@ inline std::string context(const Failure& failure) {
                 message(action), ": ");
   }
   if (action.type == Action::Type::kNone) return "";
+  if (action.type == Action::Type::kReplay) return join("a graph's replay failed on rank ", failure.rank, ": ");
   const bool is_setup = action.type == Action::Type::kSetup;
   return join(is_setup ? "set-up (" + action.envelope.purpose + ")" : describe(action.call), " failed on rank ",
               failure.rank, ": ");

@@ -13,7 +13,7 @@ namespace yali::detail {
 
 /// What a rank was doing.
 struct Action {
-  enum class Type : std::uint8_t { kNone, kCollective, kSend, kReceive, kSetup, kCallback };
+  enum class Type : std::uint8_t { kNone, kCollective, kSend, kReceive, kSetup, kCallback, kReplay };
 
   Action() = default;
   Action(Type of, std::string purpose) : type(of), envelope{std::move(purpose)} {}
@@ -124,6 +124,13 @@ inline Failure timed_out(int rank, Action action, std::vector<int> awaited, Time
 
 inline Failure lost(int rank, Action action, std::vector<int> gone) {
   return {Failure::Kind::kGone, rank, std::move(action), std::move(gone)};
+}
+
+/// Of ranks of other islands, whose connections have closed.
+inline Failure unreachable(int rank, Action action, std::vector<int> gone) {
+  Failure failure = lost(rank, std::move(action), std::move(gone));
+  failure.departure = Failure::Departure::kUnreachable;
+  return failure;
 }
 
 inline Failure mismatch(int rank, const Fingerprint& own, int peer, const Fingerprint& theirs) {

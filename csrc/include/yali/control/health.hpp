@@ -85,13 +85,9 @@ class Health {
     return state_.failure();
   }
 
-  /// For parts that cannot be polled under the lock. Set it before the first call.
-  std::function<void()> before_check;
-
   /// Throws the failure, if there is one.
   void check() {
     check_not_forked();
-    if (before_check) before_check();
     const std::optional<Failure> known = failure();
     if (!known) return;
     if (!is_background_thread) mark_raised();
@@ -245,7 +241,8 @@ class Health {
   std::mutex mutex_;  // never held while waiting for a peer
   ErrorState state_;
   std::vector<Monitored*> parts_;
-  std::array<std::atomic<const std::uint64_t*>, 2> flags_{};  // of GPU collectives and of GPU messages
+  std::array<std::atomic<const std::uint64_t*>, 3>
+      flags_{};  // of GPU collectives, of those across islands, and of messages
   std::size_t flag_count_ = 0;
   std::atomic<bool> has_failed_ = false;
   std::atomic<bool> failed_on_gpu_ = false;

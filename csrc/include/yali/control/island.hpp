@@ -20,14 +20,20 @@ class Island {
   [[nodiscard]] int size() const { return static_cast<int>(names_.size()); }
   [[nodiscard]] int name(int rank) const { return names_[rank]; }
   [[nodiscard]] const std::vector<int>& names() const { return names_; }
-  [[nodiscard]] const RankInfo& member(int rank) const { return topology_.ranks[names_[rank]]; }
+  /// The reverse, or nothing for a rank of another island.
+  [[nodiscard]] std::optional<int> find(int name) const {
+    const auto found = std::ranges::lower_bound(names_, name);
+    return found != names_.end() && *found == name ? std::optional<int>(found - names_.begin()) : std::nullopt;
+  }
+  [[nodiscard]] int group_size() const { return topology_.size(); }
+  [[nodiscard]] const RankInfo& member(int rank) const { return topology_.ranks.at(names_[rank]); }
   [[nodiscard]] const Config& config() const { return member(rank_).config; }
   [[nodiscard]] Health& health() const { return health_; }
 
   /// The job's ranks on this machine, as far as known.
   [[nodiscard]] int ranks_on_machine() const { return topology_.ranks_on_machine; }
 
-  /// A rank's number in the CPU's island, which the status page and host messages use.
+  /// A rank's number in the CPU's island, which the status page uses.
   [[nodiscard]] int host_rank(int rank) const { return first_ + rank; }
   /// The reverse, for a bit per rank.
   [[nodiscard]] std::uint64_t own_bits(std::uint64_t host_ranks) const {

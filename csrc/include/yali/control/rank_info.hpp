@@ -22,6 +22,13 @@ struct SharedFiles {
   SharedMemory status_page;  // the first rank's is the island's
 };
 
+inline std::string read_boot_id() {
+  std::string id;
+  if (!std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), id) && errno == EMFILE)
+    throw_system_error("cannot read the machine's boot id");
+  return id;
+}
+
 struct RankInfo {
   char version[16];
   char host[72];
@@ -39,8 +46,7 @@ struct RankInfo {
     RankInfo me{};
     std::strncpy(me.version, kVersion, sizeof(me.version) - 1);
     gethostname(me.host, sizeof(me.host) - 1);
-    if (!std::ifstream("/proc/sys/kernel/random/boot_id").getline(me.boot_id, sizeof(me.boot_id)) && errno == EMFILE)
-      throw_system_error("cannot read the machine's boot id");
+    read_boot_id().copy(me.boot_id, sizeof(me.boot_id) - 1);
     me.user = geteuid();
     me.pid = getpid();
     std::error_code error;
@@ -58,6 +64,11 @@ struct RankInfo {
     me.tables = files.tables.handle();
     me.status_page = files.status_page.handle();
     return me;
+  }
+
+  /// Alike for the ranks that seem to be on one machine, and have one label.
+  static std::size_t name_machine() {
+    return std::hash<std::string>()(join(read_boot_id(), " ", read_variable("YALI_ISLAND")));
   }
 
   /// Only a hint, which containers can falsify either way.

@@ -91,6 +91,10 @@ class StatusPage {
 
   [[nodiscard]] bool is_gone(int name) const { return (gone() & bit_of(name)) != 0; }
 
+  [[nodiscard]] bool has_died(int name) const {
+    return is_gone(name) && page_.ranks[std::countr_zero(bit_of(name))].state == State::kDead;
+  }
+
   bool is_new(Warning warning) { return mark_new(page_.warning, warning); }
 
   /// The dead ranks whose last collective some other rank has not even started, so that it cannot have ended.
@@ -117,6 +121,23 @@ class StatusPage {
     const auto header = bits_as<CallHeader>(call);
     for (const int word : {0, 1}) last.words[word].store(header.words[word], std::memory_order_relaxed);
     last.count.store(last.count.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  }
+
+  /// For ranks whose GPUs are several islands; see net/roll_call.hpp. One thread at a time. A long one is dropped.
+  void post_note(std::string_view text) {
+    Slate& note = mine().note;
+    if (text.size() > std::size(note.bytes)) return;
+    ++note.version;
+    note.length = text.size();
+    std::ranges::copy(text, note.bytes);
+    ++note.version;
+  }
+
+  [[nodiscard]] std::optional<std::string> read_note(int rank) const {
+    const Slate& note = page_.ranks[rank].note;
+    const std::uint64_t version = note.version;
+    const std::string text(note.bytes, note.bytes + note.length);
+    return version != 0 && version % 2 == 0 && version == note.version ? std::optional(text) : std::nullopt;
   }
 
   /// Says why this process may soon be gone, for groups in which the error itself did not happen.
@@ -186,6 +207,12 @@ class StatusPage {
     char bytes_[kLength];
   };
 
+  struct Slate {
+    std::atomic<std::uint64_t> version;  // odd while it is being written
+    std::atomic<std::size_t> length;
+    std::atomic<char> bytes[1500];
+  };
+
   struct alignas(kLine) LastCall {
     std::atomic<std::uint64_t> count;
     std::atomic<std::uint64_t> words[2];
@@ -198,6 +225,7 @@ class StatusPage {
     std::atomic<std::uint64_t> asking_to_pair;
     std::atomic<std::int64_t> heartbeat;
     Text<320> error;
+    Slate note;
     LastCall last[2];  // on the host and on the GPU
   };
 

@@ -1,6 +1,8 @@
 // The first rendezvous of a group's ranks, in which they find out who can share memory with whom.
 #pragma once
 
+#include <map>
+
 #include "yali/control/rank_info.hpp"
 #include "yali/control/rendezvous.hpp"
 #include "yali/control/status_page.hpp"
@@ -25,13 +27,12 @@ class Topology {
   /// Waits for every rank. `is_one_process`: they are all ranks of this process.
   Topology(Rendezvous& everyone, const CommOptions& options, const Parent& parent, bool is_one_process)
       : rank(everyone.rank()),
-        ranks(introduce(everyone, bounded(options.timeout), parent, is_one_process)),
-        islands(find_islands(everyone, bounded(options.timeout))),
+        islands(meet(everyone, bounded(options.timeout), parent, is_one_process)),
         why(explain_islands()),
         gpu_islands(islands.cut_to(kMaxDeviceRanks)),
         why_on_gpu(why),
         ranks_on_machine(std::max(options.ranks_on_machine, count_on_machine(kMaxRanks))) {
-    if (ranks[0].config.transport == Transport::kBridge) {
+    if (ranks.at(rank).config.transport == Transport::kBridge) {
       gpu_islands = Islands::of_one_rank_each(islands.ranks());
       why_on_gpu = "YALI_TRANSPORT is nccl";
     } else if (gpu_islands.count() > islands.count()) {
@@ -41,15 +42,15 @@ class Topology {
 
   /// The group's ranks below `end` that seem to be on this machine.
   [[nodiscard]] int count_on_machine(int end) const {
-    const auto is_near = [&](const RankInfo& other) { return other.seems_on_machine_of(ranks[rank]); };
-    return static_cast<int>(std::count_if(ranks.begin(), ranks.begin() + std::min(end, size()), is_near));
+    const auto is_near = [&](const auto& other) { return other.second.seems_on_machine_of(ranks.at(rank)); };
+    return static_cast<int>(std::count_if(ranks.begin(), ranks.lower_bound(end), is_near));
   }
 
   /// Maps memory of a rank of this island, with at least the given parts of it allocated.
   [[nodiscard]] HostMapping map(int owner, const SharedMemory::Handle& handle, std::size_t bytes,
                                 std::initializer_list<Range> allocated) const {
     try {
-      return SharedMemory::map(owner == rank ? "self" : join(ranks[owner].pid), handle, bytes, allocated);
+      return SharedMemory::map(owner == rank ? "self" : join(ranks.at(owner).pid), handle, bytes, allocated);
     } catch (const LimitError& error) {
       throw LimitError(join("rank ", rank, " ", reason(error)));
     } catch (const SetupError& error) {
@@ -57,14 +58,14 @@ class Topology {
     }
   }
 
-  [[nodiscard]] int size() const { return static_cast<int>(ranks.size()); }
+  [[nodiscard]] int size() const { return islands.ranks(); }
 
  private:
   std::unique_ptr<SharedFiles> files_;
 
  public:
   int rank;
-  std::vector<RankInfo> ranks;
+  std::map<int, RankInfo> ranks;  // of a large group, only those that seem to be on this machine
   Islands islands;
   std::string why;  // there are several
   Islands gpu_islands;
@@ -77,78 +78,118 @@ class Topology {
     return round.waited >= std::chrono::milliseconds(200) && other.has_exited(me);
   }
 
-  static std::optional<Failure> find_obstacle(const Rendezvous::Round& round, const Parent& parent) {
-    for (const int member : parent.page != nullptr && parent.page->gone() != 0 ? parent.ranks : std::vector<int>()) {
-      if (!parent.page->is_gone(member)) continue;
-      Failure failure = round.lost({member});
-      failure.is_in_parent = true;
-      parent.page->blame(failure);
-      return failure;
-    }
+  static std::optional<Failure> find_loss_in(const Parent& parent, const Rendezvous::Round& round) {
+    if (parent.page == nullptr || parent.page->gone() == 0) return std::nullopt;
+    const auto gone = std::ranges::find_if(parent.ranks, [&](int member) { return parent.page->is_gone(member); });
+    if (gone == parent.ranks.end()) return std::nullopt;
+    Failure failure = round.lost({*gone});
+    failure.is_in_parent = true;
+    parent.page->blame(failure);
+    return failure;
+  }
+
+  /// Among the ranks that have introduced themselves so far.
+  static std::optional<Failure> find_exit(const Rendezvous& meeting, const Rendezvous::Round& round) {
     RankInfo me{};
-    if (!Rendezvous::decode(round.messages[round.rank].value_or(""), me)) return std::nullopt;
-    for (int peer = 0; peer < std::ssize(round.messages); ++peer) {
+    if (!Rendezvous::decode(round.messages[meeting.rank()].value_or(""), me)) return std::nullopt;
+    for (int peer = 0; peer < meeting.size(); ++peer) {
       RankInfo other{};
       if (Rendezvous::decode(round.messages[peer].value_or(""), other) && has_exited(round, other, me))
-        return round.lost({peer});
+        return round.lost({meeting.name(peer)});
     }
     return std::nullopt;
   }
 
-  std::vector<RankInfo> introduce(Rendezvous& everyone, Timeout timeout, const Parent& parent, bool is_one_process) {
-    everyone.find_obstacle = [&](const Rendezvous::Round& round) { return find_obstacle(round, parent); };
-    std::vector<RankInfo> all = everyone.agree("identity", timeout, [&] {
+  /// In a large group, a rank looks for its island only among those that seem to be on its machine.
+  Islands meet(Rendezvous& everyone, Timeout timeout, const Parent& parent, bool is_one_process) {
+    if (!everyone.is_tree()) {
+      introduce(everyone, timeout, parent, is_one_process);
+      return Islands::by_label(find_first_mates(everyone, timeout)).cut_to(kMaxHostRanks);
+    }
+    everyone.find_obstacle = [&](const Rendezvous::Round& round) { return find_loss_in(parent, round); };
+    const Islands machines = Islands::by_label(everyone.agree("machine", timeout, RankInfo::name_machine));
+    compare_settings(everyone, timeout);
+    Rendezvous near = everyone.among(machines.cut_to(kMaxHostRanks).mates_of(rank));
+    return Islands::by_label(everyone.agree("islands", timeout, [&] {
+      introduce(near, timeout, parent, is_one_process);
+      everyone.find_obstacle = near.find_obstacle;
+      return find_first_mates(near, timeout)[near.rank()];
+    }));
+  }
+
+  static void compare_settings(Rendezvous& everyone, Timeout timeout) {
+    const auto settings = [] { return join("Yali ", kVersion, " with ", describe(read_config())); };
+    const auto hashes = everyone.agree("settings", timeout, [&] { return std::hash<std::string>()(settings()); });
+    const auto odd = std::ranges::find_if(hashes, [&](std::size_t hash) { return hash != hashes[0]; }) - hashes.begin();
+    if (odd == everyone.size()) return;
+    const std::vector<std::string> all = everyone.agree("settings in words", timeout, settings);
+    throw SetupError(join("rank 0 runs ", all[0], ", and rank ", odd, " runs ", all[odd], ". Make them alike"));
+  }
+
+  void introduce(Rendezvous& meeting, Timeout timeout, const Parent& parent, bool is_one_process) {
+    meeting.find_obstacle = [&](const Rendezvous::Round& round) {
+      const std::optional<Failure> loss = find_loss_in(parent, round);
+      return loss ? loss : find_exit(meeting, round);
+    };
+    const std::vector<RankInfo> all = meeting.agree("identity", timeout, [&] {
       // A step that fails gives its descriptors back, since telling the peers may take one.
       auto files = std::make_unique<SharedFiles>();
       const RankInfo me = RankInfo::mine(*files, is_one_process);
       files_ = std::move(files);
       return me;
     });
-    everyone.find_obstacle = [this](const Rendezvous::Round& round) -> std::optional<Failure> {
-      const auto gone =
-          std::ranges::find_if(round.missing, [&](int peer) { return has_exited(round, ranks[peer], ranks[rank]); });
-      return gone == round.missing.end() ? std::nullopt : std::optional(round.lost({*gone}));
-    };
-    for (int peer = 1; peer < everyone.size(); ++peer) {
+    for (int peer = 0; peer < meeting.size(); ++peer) {
       if (std::strcmp(all[0].version, all[peer].version) != 0)
         throw SetupError(join("rank 0 runs Yali ", all[0].version, " and rank ", peer, " runs ", all[peer].version));
       check_same(all[0].config, all[peer].config, peer);
+      ranks[meeting.name(peer)] = all[peer];
     }
-    return all;
+    meeting.find_obstacle = [this](const Rendezvous::Round& round) -> std::optional<Failure> {
+      const auto gone = std::ranges::find_if(round.missing, [&](int peer) {
+        return ranks.contains(peer) && has_exited(round, ranks.at(peer), ranks.at(rank));
+      });
+      return gone == round.missing.end() ? std::nullopt : std::optional(round.lost({*gone}));
+    };
   }
 
-  /// In an island, every two ranks have one label and have mapped each other's memory.
-  Islands find_islands(Rendezvous& everyone, Timeout timeout) const {
-    const std::vector<std::string> reached = everyone.agree("reach", timeout, [&] {
-      std::string list = " ";
-      for (int peer = 0; peer < size(); ++peer) {
-        if (ranks[peer].config.island_label == ranks[rank].config.island_label && ranks[peer].is_reachable())
-          list += join(peer, " ");
-      }
-      return list;
+  /// The first rank of each one's island, in which every two have one label and have mapped each other's memory.
+  std::vector<int> find_first_mates(Rendezvous& meeting, Timeout timeout) const {
+    const std::vector<std::string> reached = meeting.agree("reach", timeout, [&] {
+      std::string marks;
+      for (const auto& [name, other] : ranks)
+        marks += other.config.island_label == ranks.at(rank).config.island_label && other.is_reachable() ? '+' : '-';
+      return marks;
     });
-    const auto reaches = [&](int from, int to) { return reached[from].find(join(" ", to, " ")) != std::string::npos; };
     std::vector<Islands::Members> lists;
-    for (int peer = 0; peer < size(); ++peer) {
+    std::vector<int> firsts;
+    for (int peer = 0; peer < meeting.size(); ++peer) {
       const auto found = std::ranges::find_if(lists, [&](const Islands::Members& members) {
-        return std::ranges::all_of(members, [&](int mate) { return reaches(peer, mate) && reaches(mate, peer); });
+        return std::ranges::all_of(members,
+                                   [&](int mate) { return reached[peer][mate] == '+' && reached[mate][peer] == '+'; });
       });
-      (found == lists.end() ? lists.emplace_back() : *found).push_back(peer);
+      Islands::Members& members = found == lists.end() ? lists.emplace_back() : *found;
+      members.push_back(peer);
+      firsts.push_back(meeting.name(members[0]));
     }
-    return Islands(std::move(lists)).cut_to(kMaxHostRanks);
+    return firsts;
   }
 
   /// With what would join them. Nothing for one island.
   [[nodiscard]] std::string explain_islands() const {
-    std::string text;
-    for (int island = 1; island < islands.count(); ++island) {
-      for (int earlier = 0; earlier < island; ++earlier) {
-        const int pair[] = {islands.lists()[earlier][0], islands.lists()[island][0]};
-        if (ranks[pair[0]].config.island_label != ranks[pair[1]].config.island_label) {
+    std::string text =
+        std::ssize(ranks) < size() ? "they are on different machines, or YALI_ISLAND sets them apart" : "";
+    std::vector<int> firsts;
+    for (const auto& [name, other] : ranks) {
+      if (islands.index_of(name) == 0) firsts.push_back(name);
+    }
+    for (std::size_t later = 1; later < firsts.size(); ++later) {
+      for (std::size_t earlier = 0; earlier < later; ++earlier) {
+        const int pair[] = {firsts[earlier], firsts[later]};
+        if (ranks.at(pair[0]).config.island_label != ranks.at(pair[1]).config.island_label) {
           text = "YALI_ISLAND sets them apart";
-        } else if (!ranks[pair[0]].seems_on_machine_of(ranks[pair[1]])) {
+        } else if (!ranks.at(pair[0]).seems_on_machine_of(ranks.at(pair[1]))) {
           if (text.empty()) text = "they are on different machines";
-        } else if (islands.size(earlier) + islands.size(island) > kMaxHostRanks) {
+        } else if (islands.mates_of(pair[0]).size() + islands.mates_of(pair[1]).size() > kMaxHostRanks) {
           if (text.empty()) text = join("an island takes at most ", kMaxHostRanks, " ranks");
         } else {
           return join(name_ranks(pair), " seem to be on one machine but cannot share memory. For that they must run ",

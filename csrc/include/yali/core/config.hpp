@@ -26,6 +26,7 @@ struct Config {
   std::uint32_t max_blocks = 1024;
   std::uint32_t cpu_threads = 0;  // as many as there are cores to spare
   Transport transport = Transport::kAuto;
+  bool fixed_order = false;  // for GPU reductions across islands too
 
   bool logs_info = false;
   bool holds_on_failure = true;  // a failed GPU call holds its stream
@@ -78,6 +79,8 @@ inline Config read_config() {
   constexpr std::string_view kLevels[] = {"warn", "info"};
   config.transport = static_cast<Transport>(read_choice("YALI_TRANSPORT", kTransports));
   config.logs_info = read_choice("YALI_LOG", kLevels) != 0;
+  constexpr std::string_view kSwitch[] = {"0", "1"};
+  config.fixed_order = read_choice("YALI_FIXED_ORDER", kSwitch) != 0;
   constexpr std::string_view kOnFailure[] = {"hold", "release"};
   config.holds_on_failure = read_choice("YALI_ON_FAILURE", kOnFailure) == 0;
   const std::string_view label = read_variable("YALI_ISLAND");
@@ -96,6 +99,14 @@ inline void check_same(const Config& own, const Config& other, int peer) {
   };
   for (const Variable& variable : kNumbers) compare(variable.name, own.*variable.value, other.*variable.value);
   compare("YALI_TRANSPORT", name(own.transport), name(other.transport));
+  compare("YALI_FIXED_ORDER", int{own.fixed_order}, int{other.fixed_order});
+}
+
+/// What all ranks must agree on.
+inline std::string describe(const Config& config) {
+  std::string text;
+  for (const Variable& variable : kNumbers) text += join(variable.name, "=", config.*variable.value, " ");
+  return join(text, "YALI_TRANSPORT=", name(config.transport), " YALI_FIXED_ORDER=", int{config.fixed_order});
 }
 
 }  // namespace yali::detail

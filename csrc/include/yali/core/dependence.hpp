@@ -26,8 +26,9 @@ inline bool depend_on_each_other(std::span<const Call> calls, int rank) {
     for (const Range& part : call.received()) add(call.buffers.recv, part, true);
     if (!call.parts.empty()) continue;
     const bool is_in_place = call.buffers.send == call.buffers.recv && call.recv_bytes(rank) != 0;
+    const bool is_source = is_in_place && call.fingerprint.collective == Collective::kBroadcast && rank == call.root;
     if (!is_in_place) add(call.buffers.send, {0, call.send_bytes()}, false);
-    add(call.buffers.recv, {0, call.recv_bytes(rank)}, true);
+    add(call.buffers.recv, {0, call.recv_bytes(rank)}, !is_source);
   }
   std::ranges::sort(all, {}, &Access::start);
   for (auto first = all.begin(); first != all.end(); ++first) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <span>
 #include <vector>
@@ -29,6 +30,18 @@ class Islands {
   static Islands of_one_rank_each(int ranks) {
     std::vector<Members> lists(ranks);
     for (int rank = 0; rank < ranks; ++rank) lists[rank] = {rank};
+    return Islands(std::move(lists));
+  }
+
+  /// Ranks with equal labels are together.
+  template <class Label>
+  static Islands by_label(const std::vector<Label>& labels) {
+    std::map<Label, std::size_t> places;
+    std::vector<Members> lists;
+    for (int rank = 0; rank < std::ssize(labels); ++rank) {
+      const auto [place, is_new] = places.try_emplace(labels[rank], lists.size());
+      (is_new ? lists.emplace_back() : lists[place->second]).push_back(rank);
+    }
     return Islands(std::move(lists));
   }
 

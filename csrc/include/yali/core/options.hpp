@@ -14,6 +14,8 @@ struct CommOptions {
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
   /// The job's ranks on this machine, if more than the communicator's. Those that share a GPU share its blocks.
   int ranks_on_machine = 0;
+  /// An ncclConfig_t for the NCCL that carries GPU data between islands. It is copied, but not the strings it names.
+  const void* nccl_config = nullptr;
 };
 
 struct Options {

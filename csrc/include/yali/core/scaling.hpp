@@ -30,6 +30,25 @@ YALI_SHARED double widen_factor(DataType type, std::uint64_t bits) {
   return (bits >> (width - 1) & 1) != 0 ? -wide : wide;
 }
 
+/// The reverse, to the nearest, for floats of at least 16 bits.
+YALI_SHARED std::uint64_t narrow_factor(DataType type, double wide) {
+  std::uint64_t bits = 0;
+  memcpy(&bits, &wide, sizeof(bits));
+  if (type == DataType::kFloat64) return bits;
+  const int width = type == DataType::kFloat32 ? 32 : 16;
+  const int exponent_bits = type == DataType::kFloat16 ? 5 : 8;
+  const int mantissa_bits = width - 1 - exponent_bits;
+  const std::uint64_t infinity = ((std::uint64_t{1} << exponent_bits) - 1) << mantissa_bits;
+  const std::uint64_t sign = bits >> 63 << (width - 1);
+  const int exponent = static_cast<int>(bits >> 52 & 0x7ff) - 1024 + (1 << (exponent_bits - 1));
+  if ((bits >> 52 & 0x7ff) == 0x7ff) return sign | infinity | (bits << 12 != 0 ? 1U << (mantissa_bits - 1) : 0);
+  const int dropped = lesser(52 - mantissa_bits + (exponent < 1 ? 1 - exponent : 0), 60);
+  const std::uint64_t mantissa = (bits << 12 >> 12) | std::uint64_t{1} << 52;
+  const std::uint64_t rounded =
+      (mantissa + (std::uint64_t{1} << (dropped - 1)) - 1 + (mantissa >> dropped & 1)) >> dropped;
+  return sign | lesser((std::uint64_t(exponent < 1 ? 0 : exponent - 1) << mantissa_bits) + rounded, infinity);
+}
+
 /// A step before or after a collective. Integers are multiplied, wrapping, or divided. Of floats only the factor is
 /// written, as the double that Op::kPremulSum takes.
 struct Scaling {
@@ -39,11 +58,13 @@ struct Scaling {
   const std::byte* factor_at;  // ...unless they are read from here
   const std::byte* from;
   std::byte* to;
-  std::size_t count;  // of elements in `to`
-  int divisor = 0;    // in place of the factor, for integers of up to 32 bits
+  std::size_t count;     // of elements in `to`
+  int divisor = 0;       // in place of the factor, for integers of up to 32 bits
+  bool narrows = false;  // `from` is such a double, and `to` gets it as a float of the type
 
   YALI_SHARED void run(std::size_t index) const {
-    std::uint64_t bits = factor;
+    std::uint64_t bits = narrows ? narrow_factor(type, *reinterpret_cast<const double*>(from)) : factor;
+    if (narrows) return static_cast<void>(memcpy(to, &bits, width));
     if (factor_at != nullptr) memcpy(&bits, factor_at, width);
     if (is_floating(type)) {
       const double wide = widen_factor(type, bits);

@@ -14,6 +14,10 @@ namespace yali::detail {
 
 inline constexpr std::size_t kLongestPayload = 32 * kKiB;
 
+/// Of one sender's whole messages, until their receives come.
+inline constexpr std::size_t kMostKeptBytes = 8 << 20;
+inline std::size_t cost_to_keep(const Frame& frame) { return frame.length() + 256; }
+
 /// One thread at a time may read and write.
 class Channels {
  public:
@@ -77,8 +81,6 @@ class Channels {
   }
 
  private:
-  static constexpr std::size_t kMostKeptBytes = 8 << 20;
-
   struct Cursors {
     Ring ring;
     std::uint64_t matched;  // only a count, which orders nothing
@@ -90,7 +92,6 @@ class Channels {
     Cursors cursors[kMaxHostRanks];
   };
 
-  static std::size_t cost_to_keep(const Frame& frame) { return frame.length() + 256; }
   static std::size_t ring_offset(int sender) { return sizeof(Inbox) + sender * Ring::kBytes; }
 
   Inbox& inbox(int owner) {

@@ -11,7 +11,7 @@ namespace yali::detail {
 
 class MessageBootstrap final : public Bootstrap {
  public:
-  /// `members` are the messenger's ranks, of which this is number `rank`. `name` tells this use from all others.
+  /// `members` are the group's ranks, of which this is number `rank`. `name` tells this use from all others.
   MessageBootstrap(Messenger& messenger, std::vector<int> members, int rank, std::string name)
       : messenger_(messenger), members_(std::move(members)), rank_(rank), name_(std::move(name)) {}
 
@@ -69,19 +69,15 @@ class MessageBootstrap final : public Bootstrap {
 /// Of some of an island's ranks, which ascend. Without a `bootstrap` of just those, it uses host messages.
 inline Rendezvous rendezvous_among(const Island& island, const std::vector<int>& ranks, Messenger& messenger,
                                    const std::string& purpose, std::shared_ptr<Bootstrap> bootstrap = nullptr) {
-  std::vector<int> names;
-  std::vector<int> host_ranks;
-  for (const int rank : ranks) {
-    names.push_back(island.name(rank));
-    host_ranks.push_back(island.host_rank(rank));
-  }
+  std::vector<int> names(ranks.size());
+  std::ranges::transform(ranks, names.begin(), [&](int rank) { return island.name(rank); });
   const auto own = static_cast<int>(std::ranges::find(ranks, island.rank()) - ranks.begin());
-  if (!bootstrap) bootstrap = std::make_shared<MessageBootstrap>(messenger, host_ranks, own, purpose);
+  if (!bootstrap) bootstrap = std::make_shared<MessageBootstrap>(messenger, names, own, purpose);
   Rendezvous rendezvous(bootstrap, names);
   rendezvous.is_interrupted = [&health = island.health()] { return health.is_interrupted(); };
-  rendezvous.find_obstacle = [&page = island.health().page(), names](const Rendezvous::Round& round) {
-    const auto gone = std::ranges::find_if(round.missing, [&](int rank) { return page.is_gone(names[rank]); });
-    return gone == round.missing.end() ? page.first_failure() : round.lost({names[*gone]});
+  rendezvous.find_obstacle = [&page = island.health().page()](const Rendezvous::Round& round) {
+    const auto gone = std::ranges::find_if(round.missing, [&](int rank) { return page.is_gone(rank); });
+    return gone == round.missing.end() ? page.first_failure() : round.lost({*gone});
   };
   return rendezvous;
 }

@@ -2,7 +2,7 @@
 //
 // A short message travels whole and waits at the receiver for its match, as far as the receiver has room. Any other
 // is first offered; its data flows once a matching receive has accepted it, so it is never buffered. Whoever posts or
-// waits moves things on, and a thread does so for the rest of the time.
+// waits moves things on, and a thread does so for the rest of the time. Ranks have the group's numbers.
 #pragma once
 
 #include <algorithm>
@@ -14,15 +14,22 @@
 #include <thread>
 #include <utility>
 
-#include "yali/cpu/channels.hpp"
+#include "yali/cpu/far_channels.hpp"
 #include "yali/cpu/matching.hpp"
 
 namespace yali::detail {
 
 class Messenger final : public Monitored {
  public:
-  explicit Messenger(const Island& island)
-      : island_(island), health_(island.health()), rank_(island.rank()), channels_(island), outboxes_(island.size()) {}
+  /// `carrier` is null if the group is one island.
+  Messenger(const Island& island, FrameCarrier* carrier)
+      : island_(island),
+        health_(island.health()),
+        rank_(island.rank()),
+        channels_(island),
+        carrier_(carrier),
+        far_(carrier),
+        must_poll_(carrier != nullptr && !carrier->wake_with([this] { channels_.ring(rank_); })) {}
 
   ~Messenger() override { close(); }
 
@@ -31,9 +38,15 @@ class Messenger final : public Monitored {
     stop();
     progress();
     end_thread();
+    if (carrier_ != nullptr) carrier_->wake_with(nullptr);
     const std::lock_guard lock(mutex_);
     channels_.unmap();
   }
+
+  [[nodiscard]] Health& health() const { return health_; }
+
+  /// The longest that the program has been waiting for a transfer, as of a moment ago.
+  [[nodiscard]] Timeout longest_wait() const { return longest_wait_; }
 
   /// Gives sends that nobody has waited for a short while to end.
   void flush() {
@@ -70,12 +83,22 @@ class Messenger final : public Monitored {
     leave_to_thread();
   }
 
-  /// The future gets the failure, or null when all the transfers have ended.
-  [[nodiscard]] std::future<std::exception_ptr> start(std::span<const Transfer> transfers, Deadline deadline) {
+  /// Blocks until they have all ended, and throws if one has failed.
+  void exchange(std::span<const Transfer> transfers, Timeout timeout) {
     const auto outcome = std::make_shared<std::promise<std::exception_ptr>>();
     std::future<std::exception_ptr> future = outcome->get_future();
-    post(transfers, std::move(deadline), [outcome](const std::exception_ptr& error) { outcome->set_value(error); });
-    return future;
+    post(transfers, {timeout}, [outcome](const std::exception_ptr& error) { outcome->set_value(error); });
+    help_until([&] { return future.wait_for(Timeout()) == std::future_status::ready; });
+    if (const std::exception_ptr error = future.get()) std::rethrow_exception(error);
+  }
+
+  /// Returns when each of the ranks has called it. It has no place in the order of the CPU's collectives.
+  void meet(const std::vector<int>& ranks, const std::string& purpose, Timeout timeout) {
+    std::vector<Transfer> transfers;
+    for (const int member : ranks) {
+      for (const bool sends : {false, true}) transfers.push_back({sends, member, {purpose}, nullptr, 0});
+    }
+    health_.guard([&, this] { exchange(transfers, timeout); });
   }
 
   /// Does what can be done without waiting. False if there was nothing.
@@ -92,6 +115,10 @@ class Messenger final : public Monitored {
     for (const Clock::time_point until = Clock::now() + kStayAwake; !has_ended() && Clock::now() < until;) {
       if (!progress()) std::this_thread::yield();
     }
+    while (carrier_ != nullptr && !carrier_->takes_threads() && !has_ended()) {
+      carrier_->note_caller();
+      if (!progress()) std::this_thread::sleep_for(kPollingPause);
+    }
     if (!has_ended()) leave_to_thread();
   }
 
@@ -101,6 +128,7 @@ class Messenger final : public Monitored {
  private:
   using Clock = std::chrono::steady_clock;
   static constexpr std::chrono::microseconds kStayAwake{200};
+  static constexpr std::chrono::microseconds kPollingPause{100};
   static constexpr std::chrono::milliseconds kBetweenReviews{10};
 
   struct Batch {
@@ -167,24 +195,30 @@ class Messenger final : public Monitored {
     const std::uint64_t gone = health_.page().gone();
     const std::optional<Failure> failure = health_.page().first_failure();
     const bool has_lost_more = std::exchange(gone_, gone) != gone;
-    bool moved =
-        channels_.read([&](int peer, const Frame& frame, const std::byte* data) { handle(peer, frame, data); });
+    bool moved = channels_.read(
+        [&, this](int mate, const Frame& frame, const std::byte* data) { handle(island_.name(mate), frame, data); });
+    moved |= far_.read([&, this](int peer, const Frame& frame, const std::byte* data) { handle(peer, frame, data); });
     for (; !posted_.empty(); posted_.pop_front()) begin(posted_.front());
     if (const Clock::time_point now = Clock::now(); has_lost_more || now >= next_review_) review(now);
     if (failure && !pending_.empty()) raise(*failure);
     is_full_ = false;
-    for (std::deque<Entry>& outbox : outboxes_) {
+    for (auto& [peer, outbox] : outboxes_) {
       while (!outbox.empty() && write_frame(outbox)) moved = true;
-      is_full_ = is_full_ || !outbox.empty();
+      is_full_ = is_full_ || (!outbox.empty() && island_.find(peer));
     }
     return moved;
   }
 
   void begin(Entry entry) {
     const Transfer& transfer = entry->transfer;
+    const bool is_any = transfer.peer == kAnyPeer;
+    for (int peer = is_any ? 0 : transfer.peer;
+         carrier_ != nullptr && peer < (is_any ? island_.group_size() : transfer.peer + 1); ++peer) {
+      if (!island_.find(peer)) carrier_->listen_to(peer);
+    }
     const auto arrival = transfer.sends ? std::nullopt : matching_.take_arrival(transfer.envelope, transfer.peer);
     if (arrival) return match(entry, arrival->peer, arrival->frame, arrival->data.data());
-    if (is_lost(transfer)) return lose(entry);
+    if (is_lost(transfer.peer)) return lose(entry);
     transfer.sends ? outboxes_[transfer.peer].push_back(entry)
                    : matching_.keep_receive(transfer.envelope, transfer.peer, entry);
   }
@@ -192,35 +226,41 @@ class Messenger final : public Monitored {
   /// It visits every transfer, so it is not for each step.
   void review(Clock::time_point now) {
     next_review_ = now + kBetweenReviews;
-    for (int peer = 0; peer < island_.size(); ++peer) {
-      if ((gone_ & rank_bit(peer)) != 0) outboxes_[peer].clear();
-    }
+    far_.review();
+    std::erase_if(outboxes_, [this](const auto& outbox) { return is_lost(outbox.first); });
+    Timeout longest{};
     for (auto next = pending_.begin(); next != pending_.end();) {
       const auto entry = next++;
       const Batch& batch = *entry->batch;
-      if (is_lost(entry->transfer)) {
+      if (is_lost(entry->transfer.peer)) {
         lose(entry);
       } else if (const std::optional<Timeout> waited = batch.deadline.waited(now)) {
         if (batch.error) std::rethrow_exception(batch.error);
         const Transfer& transfer = entry->transfer;
         if (health_.interrupts(*waited)) raise(aborted(health_.rank()));
-        if (*waited >= batch.deadline.timeout) {
-          const int peer = transfer.peer == kAnyPeer ? kAnyPeer : island_.name(transfer.peer);
-          raise(timed_out(health_.rank(), transfer, {peer}, batch.deadline.timeout));
-        }
+        if (*waited >= batch.deadline.timeout)
+          raise(timed_out(health_.rank(), transfer, {transfer.peer}, batch.deadline.timeout));
+        longest = std::max(longest, *waited);
       }
     }
+    longest_wait_ = longest;
   }
 
-  [[nodiscard]] bool is_lost(const Transfer& transfer) const {
-    return transfer.peer == kAnyPeer ? gone_ != 0 && std::popcount(gone_) == island_.size() - 1
-                                     : (gone_ & rank_bit(transfer.peer)) != 0;
+  [[nodiscard]] bool is_lost(int peer) const {
+    if (peer == kAnyPeer) {
+      const int lost = std::popcount(gone_) + static_cast<int>(far_.count_lost());
+      return lost != 0 && lost == island_.group_size() - 1;
+    }
+    const std::optional<int> mate = island_.find(peer);
+    return mate ? (gone_ & rank_bit(*mate)) != 0 : far_.is_lost(peer);
   }
 
   void lose(Entry entry) {
     const Transfer& transfer = entry->transfer;
-    const std::uint64_t peers = transfer.peer == kAnyPeer ? gone_ : rank_bit(transfer.peer);
-    const Failure failure = lost(health_.rank(), transfer, ranks_of(peers, island_.names()));
+    const std::vector<int> peers = transfer.peer != kAnyPeer ? std::vector{transfer.peer}
+                                   : gone_ != 0              ? ranks_of(gone_, island_.names())
+                                                             : std::vector{health_.rank() == 0 ? 1 : 0};
+    const Failure failure = (island_.find(peers[0]) ? lost : unreachable)(health_.rank(), transfer, peers);
     if (entry->batch->deadline.waited(Clock::now())) raise(failure);
     if (!transfer.sends) matching_.withdraw(transfer.envelope, transfer.peer, entry);
     flows_.erase({transfer.peer, transfer.sends, entry->offer});
@@ -233,20 +273,29 @@ class Messenger final : public Monitored {
     const Transfer& transfer = entry->transfer;
     const auto& [purpose, tag] = transfer.envelope;
     Frame frame{transfer.sends ? Frame::kData : Frame::kAccept, 0, 0, tag, entry->offer, transfer.bytes};
+    const std::optional<int> mate = island_.find(transfer.peer);
     if (transfer.sends && entry->offer == 0) {
-      const bool is_whole = transfer.bytes <= kLongestPayload && channels_.can_keep(transfer.peer);
+      const bool is_whole =
+          transfer.bytes <= kLongestPayload && (mate ? channels_.can_keep(*mate) : far_.can_keep(transfer.peer));
       frame.kind = is_whole ? Frame::kWhole : Frame::kOffer;
       frame.offer = is_whole ? 0 : ++offers_;
       frame.purpose = static_cast<std::uint32_t>(purpose.size());
     }
     const bool has_data = frame.kind == Frame::kWhole || frame.kind == Frame::kData;
-    if (has_data) frame.payload = static_cast<std::uint32_t>(std::min(kLongestPayload, transfer.bytes - entry->moved));
-    if (!channels_.write(transfer.peer, frame, transfer.data + entry->moved, purpose)) return false;
+    const std::size_t left = has_data ? transfer.bytes - entry->moved : 0;
+    frame.payload = static_cast<std::uint32_t>(std::min(mate ? kLongestPayload : FarChannels::kLongestPayload, left));
+    const bool is_end = has_data && frame.payload == left;
+    const std::byte* payload = transfer.data + entry->moved;
+    const auto sent = [=, this] { is_end ? finish(entry) : void(); };
+    if (!(mate ? channels_.write(*mate, frame, payload, purpose)
+               : far_.write(transfer.peer, frame, payload, purpose, sent)))
+      return false;
     entry->offer = frame.offer;
     entry->moved += frame.payload;
-    if (has_data && entry->moved < transfer.bytes) return true;
+    if (has_data && !is_end) return true;
     outbox.pop_front();
-    has_data ? finish(entry) : static_cast<void>(flows_[{transfer.peer, transfer.sends, frame.offer}] = entry);
+    if (!has_data) flows_[{transfer.peer, transfer.sends, frame.offer}] = entry;
+    if (mate) sent();
     return true;
   }
 
@@ -259,22 +308,21 @@ class Messenger final : public Monitored {
     }
     const bool accepts = frame.kind == Frame::kAccept;
     const auto flow = flows_.find({peer, accepts, frame.offer});
-    if (flow == flows_.end())
-      throw Error(join("rank ", island_.name(peer), " sent part of a message that nobody accepted"));
+    if (flow == flows_.end()) throw Error(join("rank ", peer, " sent part of a message that nobody accepted"));
     if (accepts) outboxes_[peer].push_back(flow->second);
     if (accepts || store(flow->second, frame, data)) flows_.erase(flow);
   }
 
   void match(Entry entry, int peer, const Frame& frame, const std::byte* data) {
     Transfer& transfer = entry->transfer;
-    if (frame.bytes > transfer.bytes)
-      raise(wrong_length(health_.rank(), transfer, transfer.bytes, island_.name(peer), frame.bytes));
+    if (frame.bytes > transfer.bytes) raise(wrong_length(health_.rank(), transfer, transfer.bytes, peer, frame.bytes));
     transfer.peer = peer;
     transfer.bytes = frame.bytes;
     if (transfer.source != nullptr) *transfer.source = peer;
     entry->offer = frame.offer;
-    if (frame.kind == Frame::kOffer) return is_lost(transfer) ? lose(entry) : outboxes_[peer].push_back(entry);
-    channels_.note_match(peer, frame);
+    if (frame.kind == Frame::kOffer) return is_lost(transfer.peer) ? lose(entry) : outboxes_[peer].push_back(entry);
+    const std::optional<int> mate = island_.find(peer);
+    mate ? channels_.note_match(*mate, frame) : far_.note_match(peer, frame);
     store(entry, frame, data);
   }
 
@@ -295,7 +343,8 @@ class Messenger final : public Monitored {
       if (failure_ || thread_.get_id() != std::this_thread::get_id()) return;
       const bool busy = !pending_.empty() && Clock::now() - active < kStayAwake;
       // Nobody rings when a full channel empties, nor for a deadline or an abort.
-      const long sleep_ns = is_full_ ? 100'000 : 20'000'000;
+      const bool polls = is_full_ || (must_poll_ && !pending_.empty());
+      const long sleep_ns = polls ? Timeout(kPollingPause).count() : 20'000'000;
       lock.unlock();
       busy ? std::this_thread::yield() : channels_.sleep(rings, sleep_ns);
     }
@@ -305,17 +354,21 @@ class Messenger final : public Monitored {
   Health& health_;
   int rank_;
   Channels channels_;
+  FrameCarrier* carrier_;
+  FarChannels far_;
+  bool must_poll_;
   std::mutex ending_;
   std::mutex mutex_;
-  std::list<Pending> pending_;  // each is in one of the next four
+  std::list<Pending> pending_;  // each is in one of the next four, or its last frame is leaving
   std::deque<Entry> posted_;
   Matching<Entry, Arrival> matching_;
-  std::vector<std::deque<Entry>> outboxes_;  // those with a frame to write, in order, for each peer
-  std::map<FlowKey, Entry> flows_;           // those that await an acceptance or data
+  std::map<int, std::deque<Entry>> outboxes_;  // those with a frame to write, in order, for each peer
+  std::map<FlowKey, Entry> flows_;             // those that await an acceptance or data
   std::vector<std::shared_ptr<Batch>> ended_;
   std::uint64_t offers_ = 0;
   std::uint64_t gone_ = 0;
   Clock::time_point next_review_;
+  std::atomic<Timeout> longest_wait_{};
   bool is_full_ = false;  // some channel had no room
   std::exception_ptr failure_;
   std::atomic<bool> is_stopped_ = false;

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string_view>
 
 #include "yali/core/error.hpp"
@@ -49,15 +50,28 @@ inline bool is_capturing(cudaStream_t stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
-/// The node that a capturing stream's next work would follow, or null if there is not just one.
-inline cudaGraphNode_t last_node_of(cudaStream_t stream) {
+/// The nodes that a capturing stream's next work would follow. The list lasts until that work is queued.
+struct CaptureTail {
+  cudaGraph_t graph = nullptr;
+  std::span<const cudaGraphNode_t> nodes = {};
+};
+
+inline CaptureTail capture_tail(cudaStream_t stream) {
   // The runtime's form of it has other parameters in each major version.
   using Query = int(cudaStream_t, int*, std::uint64_t*, cudaGraph_t*, const cudaGraphNode_t**, std::size_t*);
   static auto* const query = driver_function<Query>("cuStreamGetCaptureInfo");
   int status = 0;
+  cudaGraph_t graph = nullptr;
   const cudaGraphNode_t* nodes = nullptr;
   std::size_t count = 0;
-  return query(stream, &status, nullptr, nullptr, &nodes, &count) == 0 && count == 1 ? nodes[0] : nullptr;
+  return query(stream, &status, nullptr, &graph, &nodes, &count) == 0 ? CaptureTail{graph, {nodes, count}}
+                                                                      : CaptureTail{};
+}
+
+/// Null if there is not just one.
+inline cudaGraphNode_t last_node_of(cudaStream_t stream) {
+  const std::span<const cudaGraphNode_t> nodes = capture_tail(stream).nodes;
+  return nodes.size() == 1 ? nodes[0] : nullptr;
 }
 
 /// Null on a thread that has used no GPU.

@@ -73,12 +73,11 @@ class GpuExecutor : public Monitored {
   /// Blocks until the queued calls have ended, or may be behind a held stream. False if some may still run, as a
   /// graph's can.
   virtual bool drain() = 0;
-  /// Queues a step that fails the later calls of every rank if those flags have an abort by then.
-  virtual void relay_abort(const HostFlags& flags, CudaStream stream) = 0;
+  /// A word that kernels can read, and that is not zero once a call has failed on any rank.
+  virtual const std::uint64_t* notice() = 0;
   /// Has the peers map a buffer's segment for good. Returns whether they have by now.
   virtual bool keep_mapped(const std::byte* buffer) = 0;
   virtual Usage usage() = 0;
-  virtual Mailbox& mailbox() = 0;
 };
 
 /// The outcome of an island's set-up, which is alike on all its ranks.
@@ -124,12 +123,15 @@ class GpuRuntime {
 
   virtual std::shared_ptr<CUstream_st> make_stream(int device) = 0;
   virtual std::shared_ptr<GpuEvent> record(Gpu gpu) = 0;
+  virtual bool is_capturing(Gpu gpu) = 0;
 
   // In the stream's order.
   virtual std::byte* allocate(std::size_t bytes, Gpu gpu) = 0;
   virtual void release(std::byte* memory, Gpu gpu) = 0;
   /// Between a grid's elements and contiguous memory.
   virtual void copy(const Grid& grid, std::size_t width, std::byte* flat, bool to_flat, Gpu gpu) = 0;
+  /// Either side may be in host memory, and it may then block until the stream has got there.
+  virtual void copy(std::byte* to, const std::byte* from, std::size_t bytes, Gpu gpu) = 0;
   virtual void scale(const Scaling& step, Gpu gpu) = 0;
 };
 

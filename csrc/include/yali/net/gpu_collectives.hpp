@@ -1,198 +1,222 @@
-// Runs the GPU collectives of a group whose GPUs are several islands.
+// Runs the GPU collectives of a group whose GPUs are several islands: whole on NCCL, or else by the hierarchy.
 #pragma once
 
-#include "yali/net/gpu_deadlines.hpp"
-#include "yali/net/gpu_staging.hpp"
+#include "yali/core/dependence.hpp"
+#include "yali/net/context.hpp"
 #include "yali/net/hierarchy.hpp"
 
 namespace yali::detail {
 
-/// What a group's GPU calls across islands work with.
-struct NetContext {
-  int rank;
-  const Island& home;      // the CPU's
-  const Islands& islands;  // the same for all ranks, before any has tested its paths
-  Rendezvous& everyone;
-  Network* network;
-  HostTransport& transport;
-  GpuDeadlines& deadlines;
-
-  /// The bridge of these ranks, each of which is known to be making it now.
-  [[nodiscard]] GpuBridge* make_bridge(const std::string& name, std::span<const int> ranks, int device,
-                                       Timeout timeout) const {
-    GpuBridge* bridge = deadlines.add(network->make_gpu_bridge(name, ranks, device));
-    const auto deadline = std::chrono::steady_clock::now() + timeout;
-    await_gpu(home.health(), [&] {
-      if (bridge->is_connected()) return true;
-      const auto lost = std::ranges::find_if(ranks, [&](int peer) { return home.health().page().is_gone(peer); });
-      if (lost != ranks.end()) raise(unreachable(rank, Action::setup("NCCL"), *lost));
-      if (std::chrono::steady_clock::now() < deadline) return false;
-      raise(timed_out(rank, Action::setup("NCCL"), {ranks.begin(), ranks.end()}, timeout));
-    });
-    return bridge;
-  }
-
-  /// The first rank prints it, unless its process has given such a warning before.
-  void warn(Warning warning, const std::string& text, int first = 0) const {
-    if (ProcessState::get().is_new(warning) && rank == first) log_line("warning: " + text);
-  }
-};
-
-class GpuCollectivesAcross final : Steps {
+class GpuCollectivesAcross final : Steps, Monitored {
  public:
-  GpuCollectivesAcross(const NetContext& context, const Topology& topology)
+  /// Sets up this rank's island. The result is empty if the rank is alone on it.
+  using ConnectIsland = std::function<const GpuConnection&(Timeout)>;
+
+  explicit GpuCollectivesAcross(const NetContext& context)
       : context_(context),
-        islands_(context.islands),
-        why_(topology.why_on_gpu),
-        is_cut_(islands_.count() > topology.islands.count()) {}
+        rank_(context.topology.rank),
+        islands_(context.topology.gpu_islands),
+        why_(context.topology.why_on_gpu) {}
 
   // All of these are for one thread at a time.
 
-  /// Waits for every rank. `island` is empty if this rank is alone on its own.
-  void connect(const GpuConnection& island, int device, Timeout timeout) {
-    const int rank = context_.rank;
-    island_ = island.executor.get();
-    if (island_ != nullptr) {
-      mailbox_ = &island_->mailbox();
-      mailbox_->flags.release_stream();  // a failed step must go on to tell the other islands, and the last one holds
+  /// Waits for every rank.
+  void connect(int device, Timeout timeout, ConnectIsland connect_island) {
+    connect_island_ = std::move(connect_island);
+    gpu_.device = device;
+    const auto waiting = context_.monitor.wait_on_host();
+    const std::string objection = NcclOffer::objection(context_.everyone.agree("GPU islands", timeout, [&] {
+      line_ = &context_.monitor.add_line(device, std::nullopt);
+      return NcclOffer::mine(device);
+    }));
+    progress_ = &line_->queue->progress();
+    context_.home.health().add(*this);
+    if (objection.empty()) {
+      const Nccl::Id id = context_.everyone.agree("NCCL", timeout, [&] { return NetContext::draw_id(rank_ == 0); })[0];
+      all_ = &context_.join_nccl(id, rank_, islands_.ranks(), device, context_.home.names(), timeout);
     }
-    RankPaths own{};
-    island.obstacle.copy(own.obstacle, sizeof(own.obstacle) - 1);
-    std::unique_ptr<GpuSteps> steps;
-    const std::vector<RankPaths> all = context_.everyone.agree("GPU islands", timeout, [&] {
-      steps = make_gpu_steps(context_.home, device, islands_.ranks(), kScratchBytes);
-      own.bridge = BridgeInfo::mine(context_.network, device);
-      return own;
-    });
-    islands_ =
-        islands_.cut([&](const Islands::Members& members) { return all[members[0]].obstacle[0] != 0 ? 1 : kMaxRanks; });
-    choose_bridge(all, device, timeout);
-    std::vector<int> proxies(islands_.count());
-    for (int island = 0; island < islands_.count(); ++island) proxies[island] = islands_.proxy(island, rank);
-    line_ = &context_.deadlines.add(std::move(steps), std::move(proxies));
-    steps_ = line_->steps.get();
-    scratch = steps_->scratch();
-    headers = steps_->headers();
+    if (islands_.count() > context_.topology.islands.count())
+      context_.warn(Warning::kGpuIslands, join("the group's GPUs form ", islands_.count(), " islands, because ", why_));
+    if (all_ == nullptr || islands_.count() == 1 || context_.home.config().fixed_order) connect_hierarchy(timeout);
+    if (all_ != nullptr) return;
+    why_ += "; data crosses through the host, because " + objection;
+    context_.warn(Warning::kStaged, "GPU data crosses between islands through the host, because " + objection);
   }
-  void run(const Call& call, Gpu gpu, Timeout timeout) {
-    gpu_ = gpu;
-    timeout_ = timeout;
+
+  [[nodiscard]] bool has_nccl() const { return all_ != nullptr; }
+
+  void run(std::span<const Call> calls, Gpu gpu, Timeout timeout, bool keeps_order) {
+    keeps_order = keeps_order || context_.home.config().fixed_order;
+    const auto is_whole = [&, this](const Call& call) {
+      return has_nccl() && NcclCollectives::has(call.fingerprint) &&
+             !(keeps_order && reduces(call.fingerprint.collective));
+    };
+    if (std::ranges::all_of(calls, is_whole) && (calls.size() == 1 || !depend_on_each_other(calls, rank_))) {
+      calls_made_ += calls.size();
+      return context_.monitor.run(*line_, calls, calls[0].fingerprint, gpu, timeout,
+                                  [&, this] { NcclCollectives::run(calls, *all_, rank_, gpu, context_.borrow); });
+    }
+    if (calls.size() > 1) {
+      for (const Call& call : calls) run({&call, 1}, gpu, timeout, keeps_order);
+      return;
+    }
+    if (!has_nccl()) NetContext::refuse_capture(gpu);
+    Call call = calls[0];
+    call.fingerprint.digest ^= kByHierarchy;
+    gpu_ = {gpu.device, gpu.stream};
     call_ = call.fingerprint;
-    steps_->make_call(gpu.stream, [&](bool is_captured) {
-      if (is_captured && bridge_ == nullptr) refuse_staged_capture();
-      context_.deadlines.expect(*line_, is_captured);
-      ++calls_made_;
-      steps_->open(timeout);
-      Hierarchy hierarchy(*this, islands_, context_.rank, call);
-      hierarchy.run();
-      // A stream goes on after its island has failed, and sends what it has. So the islands confirm their data.
-      if (island_ != nullptr) island_->relay_abort(steps_->progress().flags, gpu.stream);
-      hierarchy.exchange_headers();
-      steps_->finish(outputs_to_mark(call), mailbox_);
+    timeout_ = timeout + 3 * kGraceAcross;  // the roll call knows better who is late
+    ++calls_made_;
+    context_.monitor.run(*line_, {&call, 1}, call_, gpu, timeout, [&, this] {
+      connect_hierarchy(timeout);  // only now, so that a rank whose call went to NCCL is named
+      if (call_.collective == Collective::kBarrier) meet();
+      Hierarchy(*this, islands_, rank_, call).run();
     });
   }
 
-  void follow(CudaStream stream) {
-    if (steps_ != nullptr) steps_->follow(stream);
-  }
+  std::shared_ptr<GpuEvent> last_event() { return line_->queue->last_event(); }
+  void follow(CudaStream stream) { line_->queue->follow(stream); }
 
   /// Completes the usage of this rank's island. `staged_by` names what carries host messages.
   void add_to(Usage& usage, const std::string& staged_by) {
-    if (steps_ == nullptr) return;
-    const bool is_alone = mailbox_ == nullptr;
-    usage.path = (is_alone ? "" : usage.path + "+") + (bridge_ != nullptr ? "nccl" : staged_by);
-    usage.why = (is_alone ? "" : join("within the island, ", usage.why, "; ")) + why_;
+    if (progress_ == nullptr) return;
+    usage.path = (island_ == nullptr ? "" : usage.path + "+") + (has_nccl() ? "nccl" : staged_by);
+    usage.why = (island_ == nullptr ? "" : join("within the island, ", usage.why, "; ")) + why_;
     usage.islands = islands_.lists();
-    usage.workspace_bytes += kScratchBytes;
+    usage.workspace_bytes += scratch != nullptr ? kScratchBytes : 0;
     usage.calls_across = calls_made_;
   }
 
-  void close() { steps_ = nullptr; }
+  void close() {
+    side_.reset();
+    turns_ = {};
+  }
 
  private:
-  struct RankPaths {
-    BridgeInfo bridge;
-    char obstacle[500];  // to any path within the island
-  };
+  static constexpr std::uint32_t kByHierarchy = 0x80;
 
-  void choose_bridge(const std::vector<RankPaths>& all, int device, Timeout timeout) {
-    const auto stuck = std::ranges::find_if(all, [](const RankPaths& paths) { return paths.obstacle[0] != 0; });
-    if (stuck != all.end()) {
-      why_ = join(why_, why_.empty() ? "" : "; ", stuck->obstacle);
-      context_.warn(
-          Warning::kNoGpuPath,
-          join("Yali's kernels have no path between some GPUs, so their calls take a slower one. ", stuck->obstacle));
-    } else if (is_cut_) {
-      context_.warn(Warning::kGpuIslands, join("the group's GPUs form ", islands_.count(), " islands, because ", why_));
+  /// It waits for every rank the first time.
+  void connect_hierarchy(Timeout timeout) {
+    if (scratch != nullptr) return;
+    const auto waiting = context_.monitor.wait_on_host();
+    const std::vector<std::string> obstacles = context_.everyone.agree("fixed order", timeout, [&] {
+      const GpuConnection& island = connect_island_(timeout);
+      island_ = island.executor.get();
+      scratch = line_->queue->allocate(kScratchBytes + islands_.ranks() * sizeof(IslandHeader));
+      return island.obstacle;
+    });
+    headers = reinterpret_cast<IslandHeader*>(scratch + kScratchBytes);
+    islands_ =
+        islands_.cut([&](const Islands::Members& members) { return obstacles[members[0]].empty() ? kMaxRanks : 1; });
+    if (const auto stuck = std::ranges::find_if_not(obstacles, &std::string::empty); stuck != obstacles.end()) {
+      why_ = join(why_, why_.empty() ? "" : "; ", *stuck);
+      context_.warn(Warning::kNoGpuPath,
+                    "Yali's kernels have no path between some GPUs, so their calls take a slower one. " + *stuck);
     }
-    std::vector<BridgeInfo> infos(all.size());
-    std::ranges::transform(all, infos.begin(), &RankPaths::bridge);
-    if (const std::string objection = BridgeInfo::objection(infos); !objection.empty()) {
-      why_ += "; data crosses through the host, because " + objection;
-      return context_.warn(Warning::kStaged, "GPU data crosses between islands through the host, because " + objection);
-    }
-    if (islands_.count() == 1) return;
-    std::vector<int> ranks(all.size());
-    std::iota(ranks.begin(), ranks.end(), 0);
-    bridge_ = context_.make_bridge("collectives", ranks, device, timeout);
+    if (!has_nccl() || islands_.count() == islands_.ranks()) return;
+    const int index = islands_.index_of(rank_);
+    partners_ = &context_.monitor.add_comm(
+        gpu_.device, context_.home.names(), timeout,
+        [all = all_->handle(), color = index < islands_.smallest() ? index : -1, key = islands_.island_of(rank_)](
+            Nccl::Comm* made) { return Nccl::get().CommSplit(all, color, key, made, nullptr); });
   }
 
-  [[nodiscard]] std::vector<std::span<std::byte>> outputs_to_mark(const Call& call) const {
-    const Collective collective = call.fingerprint.collective;
-    const bool is_root = context_.rank == call.root;
-    if (!is_floating(call.fingerprint.type) || collective == (is_root ? Collective::kBroadcast : Collective::kReduce))
-      return {};
-    if (call.parts.empty()) return {{call.buffers.recv, call.bytes()}};
-    std::vector<std::span<std::byte>> outputs;
-    for (const Range& part : call.received()) {
-      std::byte* start = call.buffers.recv + part.offset;
-      if (!outputs.empty() && outputs.back().data() + outputs.back().size() == start) {
-        outputs.back() = {outputs.back().data(), outputs.back().size() + part.bytes};
-      } else if (part.bytes != 0) {
-        outputs.emplace_back(start, part.bytes);
-      }
+  /// A barrier without NCCL.
+  void meet() {
+    std::vector<Transfer> transfers;
+    for (int peer = 0; peer < islands_.ranks(); ++peer) {
+      for (const bool sends : {false, true}) transfers.push_back({sends, peer, {}, nullptr, 0});
     }
-    return outputs;
+    cross(transfers);
   }
 
-  void within_island(const Call& call) override {
-    context_.home.health().check();
-    island_->run({&call, 1}, {gpu_.device, gpu_.stream}, timeout_, {});
+  void within_island(const Call& call) override { island_->run({&call, 1}, gpu_, timeout_, {}); }
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes) override {
+    gpu_runtime->copy(to, from, bytes, gpu_);
   }
+  void combine(const Combination& combination) override { line_->queue->combine(combination, gpu_.stream); }
 
   void cross(std::span<Transfer> transfers) override {
-    if (bridge_ == nullptr) return cross_through_host(transfers, *steps_, context_.transport, timeout_, &call_);
-    bridge_->start(transfers, gpu_);
-    bridge_->join();
+    if (has_nccl()) return all_->transfer(transfers, gpu_.stream);
+    context_.cross_through_host(transfers, join("a GPU collective's part #", hash_call(0, call_)), gpu_, timeout_);
   }
 
-  void copy(std::byte* to, const std::byte* from, std::size_t bytes) override { steps_->copy(to, from, bytes); }
-  void combine(const Combination& combination) override { steps_->combine(combination); }
-  void compare_headers() override { steps_->compare_headers(islands_.count()); }
-
-  void write_header(const IslandHeader& own, const double* factor_at) override {
-    steps_->write_header(own, factor_at, islands_.island_of(context_.rank), mailbox_);
+  bool write_header(IslandHeader* to, const IslandHeader& own, const double* factor_at) override {
+    line_->queue->write_header(to, own, factor_at, island_ != nullptr ? island_->notice() : nullptr, gpu_.stream);
+    return true;
   }
 
-  void compare_lengths(std::span<const Transfer> planned) override {
-    std::vector<Transfer> lengths = steps_->write_lengths(planned);
-    cross(lengths);
-    steps_->compare_lengths(planned.size());
+  bool gather_across(const std::byte* own, std::byte* slots, std::size_t stride, const Islands& islands) override {
+    if (!has_nccl()) return false;
+    with_headers(islands, [&, this](Nccl::Comm comm) {
+      return Nccl::get().AllGather(own, slots, stride, Nccl::kBytes, comm, gpu_.stream);
+    });
+    return true;
   }
 
-  NetContext context_;
+  [[nodiscard]] bool can_add(DataType type) const override {
+    return has_nccl() && type != DataType::kBool && NcclCollectives::type_of(type) >= 0;
+  }
+
+  void add_across(const std::byte* own, std::byte* out, std::size_t bytes) override {
+    with_headers(islands_, [&, this](Nccl::Comm comm) {
+      return Nccl::get().AllReduce(own, out, bytes / type_info(call_.type).bytes, NcclCollectives::type_of(call_.type),
+                                   0, comm, gpu_.stream);
+    });
+  }
+
+  /// One launch of NCCL's among this rank's partners: their headers, and start(their communicator).
+  template <class Start>
+  void with_headers(const Islands& islands, Start start) {
+    const Nccl& nccl = Nccl::get();
+    Nccl::Comm comm = (islands.count() == islands.ranks() ? all_ : partners_)->handle();
+    NcclComm::group([&, this] {
+      nccl.check(nccl.AllGather(headers + islands.island_of(rank_), headers, sizeof(IslandHeader), Nccl::kBytes, comm,
+                                gpu_.stream));
+      nccl.check(start(comm));
+    });
+  }
+
+  void aside(int turn, const std::function<void()>& body) override {
+    if (!side_) side_ = gpu_runtime->make_stream(gpu_.device);
+    gpu_runtime->record(gpu_)->order(side_.get());
+    CudaStream main = std::exchange(gpu_.stream, side_.get());
+    body();
+    turns_[turn] = gpu_runtime->record(gpu_);
+    gpu_.stream = main;
+  }
+
+  void rejoin(int turn) override { turns_[turn]->order(gpu_.stream); }
+
+  std::optional<Failure> poll() override {
+    const std::uint64_t island = Progress::read(progress_->differing_island);
+    if (island == 0) return std::nullopt;
+    // An average of narrow numbers counts each rank as an island.
+    const int index = static_cast<int>(island - 1);
+    const int peer = Hierarchy::keeps_ranks_apart(progress_->calls[0]) ? index : islands_.proxy(index, rank_);
+    return mismatch(rank_, progress_->calls[0], peer, progress_->calls[1]);
+  }
+  [[nodiscard]] const std::uint64_t* failure_flag() const override { return &progress_->differing_island; }
+  void stop() override {}
+
+  const NetContext& context_;
+  int rank_;
   Islands islands_;
   std::string why_;
-  bool is_cut_;  // an island has more ranks than the kernels take
+  ConnectIsland connect_island_;
+  Monitor::Line* line_ = nullptr;
+  Progress* progress_ = nullptr;
+  const NcclComm* all_ = nullptr;
+  std::uint64_t calls_made_ = 0;
+
+  // For the hierarchy.
   GpuExecutor* island_ = nullptr;
-  Mailbox* mailbox_ = nullptr;  // of the island's collectives, if it has any
-  GpuDeadlines::Line* line_ = nullptr;
-  GpuSteps* steps_ = nullptr;
-  GpuBridge* bridge_ = nullptr;
+  const NcclComm* partners_ = nullptr;  // the ranks that have this one's place in their islands
+  std::shared_ptr<CUstream_st> side_;
+  std::array<std::shared_ptr<GpuEvent>, 2> turns_;
   Fingerprint call_;
   Gpu gpu_{};
   Timeout timeout_{};
-  std::uint64_t calls_made_ = 0;
 };
 
 }  // namespace yali::detail

@@ -1,11 +1,10 @@
 // A collective across islands, as collectives within this rank's island and transfers to ranks of the others.
 //
-// The network only moves bytes. Yali reduces each island by its usual tree, and then the islands' results by the same
-// tree.
+// Yali reduces each island by its usual tree, and then the islands' results by the same tree.
 #pragma once
 
 #include "yali/core/make_call.hpp"
-#include "yali/net/gpu_steps.hpp"
+#include "yali/net/gpu_queue.hpp"
 
 namespace yali::detail {
 
@@ -18,15 +17,27 @@ class Steps {
   virtual void cross(std::span<Transfer> transfers) = 0;
   virtual void copy(std::byte* to, const std::byte* from, std::size_t bytes) = 0;
   virtual void combine(const Combination& combination) = 0;
-  /// Fails the call unless all of `headers` agree with this rank's.
-  virtual void compare_headers() = 0;
-  /// Puts this rank's header in its place. If `factor_at` is given, that has the factor.
-  virtual void write_header(const IslandHeader& own, const double* factor_at) = 0;
-  /// Fails the call unless the peers have the same lengths for these transfers, which are not made yet.
-  virtual void compare_lengths(std::span<const Transfer> transfers) = 0;
+
+  // A GPU overrides the rest.
+
+  /// Its host sees no data, so there the headers travel with the contributions. A CPU has exchanged them beforehand.
+  virtual bool write_header(IslandHeader* /*to*/, const IslandHeader& /*own*/, const double* /*factor_at*/) {
+    return false;
+  }
+  /// Gives each of this rank's partners its header and `own`, in its island's slot. False if that is left to cross().
+  virtual bool gather_across(const std::byte* /*own*/, std::byte* /*slots*/, std::size_t /*stride*/,
+                             const Islands& /*islands*/) {
+    return false;
+  }
+  /// The same with the partner's and this rank's sum, where there is one partner.
+  [[nodiscard]] virtual bool can_add(DataType /*type*/) const { return false; }
+  virtual void add_across(const std::byte* /*own*/, std::byte* /*out*/, std::size_t /*bytes*/) {}
+  /// The steps of body() may run beside later ones, until rejoin(). There are two turns.
+  virtual void aside(int /*turn*/, const std::function<void()>& body) { body(); }
+  virtual void rejoin(int /*turn*/) {}
 
   std::byte* scratch = nullptr;     // kScratchBytes
-  IslandHeader* headers = nullptr;  // one per island
+  IslandHeader* headers = nullptr;  // one per island, or on a GPU one per rank
 };
 
 class Hierarchy {
@@ -43,35 +54,29 @@ class Hierarchy {
         mates_(islands.size(island_)) {}
 
   void run() {
-    exchange_headers();
-    // An island's sum could overflow these types where the average does not.
-    const Fingerprint& fingerprint = call_.fingerprint;
-    const bool is_narrow = !is_floating(fingerprint.type) || fingerprint.type <= DataType::kFloat16;
-    if (fingerprint.op != Op::kAvg || !is_narrow) return move_data();
+    if (!keeps_ranks_apart(call_.fingerprint)) return move_data();
     const Islands apart = Islands::of_one_rank_each(islands_.ranks());
     Hierarchy(steps_, apart, rank_, call_).move_data();
   }
 
-  /// A rank's header leaves only when its whole island has made the same call, so it speaks for all of them.
-  void exchange_headers() {
-    if (mates_ > 1) {
-      steps_.within_island({call_.fingerprint, {}, Parts(2 * static_cast<std::size_t>(mates_))});
-    }
-    const bool is_alone = mates_ == 1;  // otherwise the island's collective applies the factors
-    steps_.write_header({call_.fingerprint, is_alone ? call_.buffers.factor : 1, 0},
-                        is_alone ? call_.buffers.factor_at : nullptr);
-    each_other_island([&](int island) {
-      receive(islands_.proxy(island, rank_), bytes_at(steps_.headers + island), {0, sizeof(IslandHeader)});
-      for (const int client : islands_.clients(island, rank_))
-        send(client, bytes_at(steps_.headers + island_), {0, sizeof(IslandHeader)});
-    });
-    cross();
-    steps_.compare_headers();
+  /// An island's sum could overflow these types where the average does not.
+  static bool keeps_ranks_apart(const Fingerprint& call) {
+    return call.op == Op::kAvg && (!is_floating(call.type) || call.type <= DataType::kFloat16);
+  }
+
+  /// Unless the rank is alone, its island's collective applies the factors.
+  static IslandHeader header_of(const Call& call, bool is_alone) {
+    return {call.fingerprint, is_alone ? call.buffers.factor : 1, 0};
   }
 
  private:
   /// Above this, a second hop is worth sending each byte only once or twice among more than two islands.
   static constexpr std::size_t kMostInOneHop = 64 * kKiB;
+  /// Up to so many bytes from all islands, every rank carries the whole message, which saves the last step.
+  static constexpr std::size_t kMostCarriedWhole = 512 * kKiB;
+  static constexpr std::size_t kLongestAdded = 32 << 20;
+
+  static constexpr std::size_t kSlotUnit = 16;
 
   /// Share `index` of `count` nearly equal ones.
   static Range share_of(Range whole, int index, int count) {
@@ -100,35 +105,84 @@ class Hierarchy {
     }
   }
 
+  /// In pieces, so that one crosses while the island reduces the next.
   void allreduce() {
-    const std::vector<Range> slices = carried_slices();
-    const Range mine = slices[index_];
-    if (mates_ > 1) among_mates(Collective::kReduceScatter, slices, send_, recv_ + mine.offset);
-    const std::byte* partial = mates_ > 1 ? recv_ : send_;
-
     const int count = islands_.count();
-    const bool relays = count > 2 && mine.bytes > kMostInOneHop;
-    const std::size_t box = scratch_for(count);
-    const std::size_t step = relays ? count * box : box;
-    for (std::size_t done = 0; done < mine.bytes; done += step) {
-      const auto share = [&](int island) {
-        return relays ? share_of(mine.cut(done, step), island, count) : mine.cut(done, step);
-      };
-      const Range own = share(island_);
-      each_other_island([&](int island) {
-        receive(partner(island), steps_.scratch, {island * box, own.bytes});
-        send(partner(island), partial, share(island));
-      });
-      cross();
-      combine(partial + own.offset, box, recv_ + own.offset, own.bytes);
-      if (!relays) continue;
-      each_other_island([&](int island) {
-        receive(partner(island), recv_, share(island));
-        send(partner(island), recv_, own);
-      });
-      cross();
+    const int carriers = islands_.smallest();
+    const bool is_whole = carriers * count == islands_.ranks() && call_.bytes() * count <= kMostCarriedWhole;
+    const bool relays = !is_whole && count > 2 && call_.bytes() / carriers > kMostInOneHop;
+    // A sum of two has only one order, so anyone may add it.
+    const bool adds = count == 2 && call_.fingerprint.op == Op::kSum && steps_.can_add(call_.fingerprint.type);
+    const std::size_t box = adds ? kLongestAdded : scratch_for(2 * count);
+    const std::size_t step = box * carriers * (relays ? count : 1);
+    const std::size_t pieces = divide_up(call_.bytes(), step);
+    const auto slices_of = [&, this](std::size_t piece) {
+      const std::size_t bytes = std::min(step, call_.bytes() - piece * step);
+      return is_whole ? std::vector(mates_, Range{0, bytes}) : carried_slices(bytes);
+    };
+    for (std::size_t piece = 0; piece <= pieces; ++piece) {
+      const int turn = static_cast<int>(piece % 2);
+      if (piece < pieces) {
+        const std::vector<Range> slices = slices_of(piece);
+        const Range mine{piece * step + slices[index_].offset, slices[index_].bytes};
+        std::byte* slots = adds ? nullptr : steps_.scratch + turn * count * box;
+        std::byte* sum = relays || adds ? recv_ + mine.offset : slots + island_ * round_up(mine.bytes, kSlotUnit);
+        if (mates_ > 1)
+          among_mates(is_whole ? Collective::kAllreduce : Collective::kReduceScatter, slices, send_ + piece * step,
+                      sum);
+        const std::byte* own = mates_ > 1 ? sum : send_ + mine.offset;
+        const auto across = [&, this] {
+          adds ? by_adding(own, mine) : relays ? in_two_hops(own, mine, slots, box) : in_one_hop(own, mine, slots);
+        };
+        pieces > 1 ? steps_.aside(turn, across) : across();
+      }
+      if (piece == 0 || is_whole) continue;
+      if (pieces > 1) steps_.rejoin(1 - turn);
+      const std::vector<Range> slices = slices_of(piece - 1);
+      std::byte* result = recv_ + (piece - 1) * step;
+      if (mates_ > 1) among_mates(Collective::kAllgather, slices, result + slices[index_].offset, result);
     }
-    if (mates_ > 1) among_mates(Collective::kAllgather, slices, recv_ + mine.offset, recv_);
+  }
+
+  void by_adding(const std::byte* own, Range result) {
+    if (result.bytes == 0) return;
+    write_header();
+    steps_.add_across(own, recv_ + result.offset, result.bytes);
+    combine(own, nullptr, 0, recv_ + result.offset, result.bytes);
+  }
+
+  void in_one_hop(const std::byte* own, Range result, std::byte* slots) {
+    if (result.bytes == 0) return;
+    const std::size_t stride = round_up(result.bytes, kSlotUnit);
+    std::byte* own_slot = slots + island_ * stride;
+    // Whole slots are gathered, and nothing may be read past the end of the program's buffer.
+    if (own != own_slot && stride != result.bytes) steps_.copy(own_slot, std::exchange(own, own_slot), result.bytes);
+    const bool has_headers = write_header();
+    if (!steps_.gather_across(own, slots, stride, islands_)) {
+      each_other_island([&](int island) {
+        receive(partner(island), slots, {island * stride, result.bytes});
+        send(partner(island), own, {0, result.bytes});
+      });
+      cross(has_headers);
+    }
+    combine(own, slots, stride, recv_ + result.offset, result.bytes);
+  }
+
+  void in_two_hops(const std::byte* own, Range result, std::byte* slots, std::size_t box) {
+    const auto share = [&, this](int island) { return share_of({0, result.bytes}, island, islands_.count()); };
+    std::byte* out = recv_ + result.offset;
+    const Range mine = share(island_);
+    each_other_island([&](int island) {
+      receive(partner(island), slots, {island * box, mine.bytes});
+      send(partner(island), own, share(island));
+    });
+    cross(write_header());
+    combine(own + mine.offset, slots, box, out + mine.offset, mine.bytes);
+    each_other_island([&](int island) {
+      receive(partner(island), out, share(island));
+      send(partner(island), out, mine);
+    });
+    cross();
   }
 
   /// Each rank's proxy in an island gets that island's sum of the rank's part, and sends it on.
@@ -157,8 +211,8 @@ class Hierarchy {
       each_other_island([&](int island) {
         receive(islands_.proxy(island, rank_), steps_.scratch, {island * box, bytes});
       });
-      cross();
-      if (bytes != 0) combine(own, box, recv_ + done, bytes);
+      cross(write_header());
+      combine(own, steps_.scratch, box, recv_ + done, bytes);
     }
   }
 
@@ -183,7 +237,7 @@ class Hierarchy {
       steps_.within_island(
           whole_call(Collective::kBroadcast, call_.fingerprint.type, call_.bytes(), {recv_, recv_}, root));
     }
-    const std::vector<Range> slices = carried_slices();
+    const std::vector<Range> slices = carried_slices(call_.bytes());
     const Range mine = slices[index_];
     if (mine.bytes != 0) {
       const bool relays = islands_.count() > 2 && mine.bytes > kMostInOneHop;
@@ -208,16 +262,6 @@ class Hierarchy {
 
   /// Every part has one reader, so it goes straight there.
   void deal(std::span<const Range> received, std::span<const Range> sent) {
-    if (call_.fingerprint.collective == Collective::kAlltoallv) {
-      std::vector<Transfer> planned;
-      each_other_island([&](int island) {
-        for (const int peer : islands_.lists()[island]) {
-          for (const bool sends : {false, true})
-            planned.push_back({sends, peer, {}, nullptr, (sends ? sent : received)[peer].bytes});
-        }
-      });
-      steps_.compare_lengths(planned);
-    }
     each_other_island([&](int island) {
       for (const int peer : islands_.lists()[island]) {
         receive(peer, recv_, received[peer]);
@@ -238,10 +282,10 @@ class Hierarchy {
   }
 
   /// What each rank of the island carries across. Every island has as many carriers as the smallest has ranks.
-  [[nodiscard]] std::vector<Range> carried_slices() const {
+  [[nodiscard]] std::vector<Range> carried_slices(std::size_t bytes) const {
     std::vector<Range> slices(mates_);
     const int carriers = islands_.smallest();
-    for (int index = 0; index < carriers; ++index) slices[index] = share_of({0, call_.bytes()}, index, carriers);
+    for (int index = 0; index < carriers; ++index) slices[index] = share_of({0, bytes}, index, carriers);
     return slices;
   }
 
@@ -269,17 +313,26 @@ class Hierarchy {
 
   void among_mates(Collective collective, std::span<const Range> parts, const std::byte* from, std::byte* to) {
     if (end_of(parts) == 0) return;
-    Call step = parted_call(collective, call_.fingerprint.type, parts,
-                            {from, to, call_.buffers.factor, call_.buffers.factor_at}, index_);
+    const DataType type = call_.fingerprint.type;
+    const Buffers buffers{from, to, call_.buffers.factor, call_.buffers.factor_at};
+    Call step = has_parts(collective) ? parted_call(collective, type, parts, buffers, index_)
+                                      : whole_call(collective, type, end_of(parts), buffers);
+    // Mates whose calls differ must not agree on a step.
+    step.fingerprint.digest ^= static_cast<std::uint32_t>(hash_call(0, call_.fingerprint));
     // Only the last step divides an average.
     if (reduces(collective) && call_.fingerprint.op != Op::kAvg) step.fingerprint.op = call_.fingerprint.op;
     steps_.within_island(step);
   }
 
-  void combine(const std::byte* own, std::size_t box, std::byte* out, std::size_t bytes) {
+  bool write_header() {
+    return steps_.write_header(steps_.headers + island_, header_of(call_, mates_ == 1),
+                               mates_ == 1 ? call_.buffers.factor_at : nullptr);
+  }
+
+  void combine(const std::byte* own, const std::byte* slots, std::size_t stride, std::byte* out, std::size_t bytes) {
     if (bytes == 0) return;
     steps_.combine({call_.fingerprint.type, call_.fingerprint.op, islands_.count(), islands_.ranks(), island_, own,
-                    steps_.scratch, box, steps_.headers, out, bytes});
+                    slots, stride, steps_.headers, out, bytes, /*is_done=*/slots == nullptr});
   }
 
   /// What this rank has for itself.
@@ -298,7 +351,13 @@ class Hierarchy {
   }
 
   /// Makes the sends and receives that have been asked for since the last time.
-  void cross() {
+  void cross(bool with_headers = false) {
+    for (std::size_t index = 0, count = with_headers ? transfers_.size() : 0; index < count; ++index) {
+      Transfer header = transfers_[index];
+      header.data = bytes_at(steps_.headers + (header.sends ? island_ : islands_.island_of(header.peer)));
+      header.bytes = sizeof(IslandHeader);
+      transfers_.push_back(header);
+    }
     if (!transfers_.empty()) steps_.cross(transfers_);
     transfers_.clear();
   }

@@ -3,24 +3,28 @@
 
 #include "yali/cpu/executor.hpp"
 #include "yali/net/hierarchy.hpp"
-#include "yali/net/host_transport.hpp"
+#include "yali/net/monitor.hpp"
 
 namespace yali::detail {
 
 class HostCollectivesAcross final : Steps {
  public:
-  HostCollectivesAcross(const Islands& islands, HostTransport& transport)
-      : islands_(islands), rank_(transport.health().rank()), transport_(transport), headers_(islands.count()) {}
+  HostCollectivesAcross(const Islands& islands, Health& health, Monitor& monitor)
+      : islands_(islands), health_(health), rank_(health.rank()), monitor_(monitor) {}
 
   /// One thread at a time. `island` is null if this rank is alone on its own.
   void run(const Call& call, cpu::Executor* island, Timeout timeout) {
     if (!scratch_) scratch_ = std::make_unique_for_overwrite<std::byte[]>(kScratchBytes);
     scratch = scratch_.get();
+    headers_.resize(islands_.count());
     headers = headers_.data();
     call_ = call.fingerprint;
     island_ = island;
     timeout_ = timeout;
     ++calls_made_;
+    // Gloo would end the process over a message that is too long, so no data crosses before this.
+    compare_calls(call);
+    if (call_.collective == Collective::kAlltoallv) compare_lengths(call);
     Hierarchy(*this, islands_, rank_, call).run();
   }
 
@@ -29,19 +33,63 @@ class HostCollectivesAcross final : Steps {
     if (usage.calls_across != 0) usage.workspace_bytes += kScratchBytes;
   }
 
-  void close() { transport_.retire(std::shared_ptr(std::move(scratch_))); }
+  void close() { scratch_.reset(); }
 
  private:
+  /// A rank's header leaves only when all that it has heard of agree, so it speaks for them. Many islands thus need
+  /// only a few rounds, unless each has a factor to tell.
+  void compare_calls(const Call& call) {
+    const int count = islands_.count();
+    const int own = islands_.island_of(rank_);
+    const bool is_alone = islands_.size(own) == 1;
+    if (!is_alone) within_island({call_, {}, Parts(2 * static_cast<std::size_t>(islands_.size(own)))});
+    headers_[own] = Hierarchy::header_of(call, is_alone);
+    if (is_alone && call.buffers.factor_at != nullptr) headers_[own].factor = *call.buffers.factor_at;
+    constexpr int kRadix = 16;
+    for (int stride = 1; stride < count; stride *= kRadix) swap_headers(stride, std::min(stride * kRadix, count));
+    if (call_.op == Op::kPremulSum && count > kRadix) swap_headers(1, count);
+  }
+
+  /// With the islands that are a multiple of `stride` away, and less than `end`.
+  void swap_headers(int stride, int end) {
+    const int count = islands_.count();
+    const int own = islands_.island_of(rank_);
+    std::vector<Transfer> transfers;
+    for (int distance = stride; distance < end; distance += stride) {
+      const int from = (own + count - distance) % count;
+      transfers.push_back({false, islands_.proxy(from, rank_), {}, bytes_at(headers + from), sizeof(IslandHeader)});
+      for (const int client : islands_.clients((own + distance) % count, rank_))
+        transfers.push_back({true, client, {}, bytes_at(headers + own), sizeof(IslandHeader)});
+    }
+    cross(transfers);
+    for (const Transfer& transfer : transfers) {
+      const Fingerprint& theirs = headers[islands_.island_of(transfer.peer)].fingerprint;
+      if (!transfer.sends && !bits_as<CallHeader>(theirs).matches(call_))
+        raise(mismatch(rank_, call_, transfer.peer, theirs));
+    }
+  }
+
+  void compare_lengths(const Call& call) {
+    Parts heard = call.parts;
+    std::vector<Transfer> transfers;
+    for (int index = 0; index < std::ssize(heard); ++index) {
+      const int peer = index % islands_.ranks();
+      if (islands_.island_of(peer) != islands_.island_of(rank_))
+        transfers.push_back({index != peer, peer, {}, bytes_at(&heard[index].bytes), sizeof(std::size_t)});
+    }
+    cross(transfers);
+    for (int peer = 0; peer < islands_.ranks(); ++peer) {
+      if (heard[peer].bytes != call.parts[peer].bytes)
+        raise(wrong_length(rank_, call_, call.parts[peer].bytes, peer, heard[peer].bytes));
+    }
+  }
+
   void within_island(const Call& call) override {
-    transport_.health().check();
+    health_.check();
     island_->run(call, timeout_);
   }
 
-  void cross(std::span<Transfer> transfers) override {
-    for (Transfer& transfer : transfers) transfer.envelope.purpose = kHostCollective;
-    transport_.exchange(transfers, timeout_, &call_);
-  }
-
+  void cross(std::span<Transfer> transfers) override { monitor_.exchange(transfers, call_, timeout_); }
   void copy(std::byte* to, const std::byte* from, std::size_t bytes) override { std::memcpy(to, from, bytes); }
 
   void combine(const Combination& task) override {
@@ -53,36 +101,10 @@ class HostCollectivesAcross final : Steps {
                                                                                                 task.bytes, task.out);
   }
 
-  void write_header(const IslandHeader& own, const double* factor_at) override {
-    IslandHeader& slot = headers_[islands_.island_of(rank_)] = own;
-    if (factor_at != nullptr) slot.factor = *factor_at;
-  }
-
-  void compare_lengths(std::span<const Transfer> planned) override {
-    std::vector<std::size_t> lengths(planned.size());
-    std::vector<Transfer> transfers(planned.begin(), planned.end());
-    for (std::size_t i = 0; i < planned.size(); ++i) {
-      lengths[i] = std::exchange(transfers[i].bytes, sizeof(std::size_t));
-      transfers[i].data = bytes_at(&lengths[i]);
-    }
-    cross(transfers);
-    for (std::size_t i = 0; i < planned.size(); ++i) {
-      if (lengths[i] != planned[i].bytes)
-        raise(wrong_length(rank_, call_, planned[i].bytes, planned[i].peer, lengths[i]));
-    }
-  }
-
-  void compare_headers() override {
-    for (int island = 0; island < islands_.count(); ++island) {
-      const Fingerprint& theirs = headers_[island].fingerprint;
-      if (!bits_as<CallHeader>(theirs).matches(call_))
-        raise(mismatch(rank_, call_, islands_.proxy(island, rank_), theirs));
-    }
-  }
-
   const Islands& islands_;
+  Health& health_;
   int rank_;
-  HostTransport& transport_;
+  Monitor& monitor_;
 
   std::unique_ptr<std::byte[]> scratch_;
   std::vector<IslandHeader> headers_;

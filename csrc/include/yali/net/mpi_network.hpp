@@ -1,7 +1,12 @@
 // The network over MPI. It works on its own duplicate of the communicator, and polls, so that any wait can be ended.
+//
+// MPI cannot take a transfer back. So it gets only memory of Yali's, which is left to it if need be.
 #pragma once
 
-#include "yali/net/mpi_bootstrap.hpp"
+#include <list>
+#include <set>
+
+#include "yali/control/mpi_bootstrap.hpp"
 #include "yali/net/network.hpp"
 
 namespace yali::detail {
@@ -12,62 +17,88 @@ class MpiNetwork final : public Network {
     int level = 0;
     MPI_Query_thread(&level);
     takes_threads_ = level == MPI_THREAD_MULTIPLE;
-    int* highest = nullptr;
-    int is_known = 0;
-    MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, static_cast<void*>(&highest), &is_known);
-    if (is_known != 0) highest_tag_ = *highest;
   }
 
   ~MpiNetwork() override {
-    // Messages may still be on their way, and must not reach a later communicator.
-    if (has_open_requests_) comm_.leak();
+    if (finalize_key_ == MPI_KEYVAL_INVALID || !mpi_is_running()) return;
+    MPI_Comm_delete_attr(MPI_COMM_SELF, finalize_key_);
+    MPI_Comm_free_keyval(&finalize_key_);
   }
 
   [[nodiscard]] std::string name() const override { return "mpi"; }
-  [[nodiscard]] int size() const override { return comm_.size; }
-  /// The two above it are the network's own.
-  [[nodiscard]] int highest_tag() const override { return highest_tag_ - 2; }
-  [[nodiscard]] std::size_t eager_bytes() const override { return kLongestPayload; }
-  void connect(Timeout /*timeout*/) override {}
   [[nodiscard]] bool takes_threads() const override { return takes_threads_; }
+  void note_caller() override { caller_ = std::this_thread::get_id(); }
+  void abandon() override { is_abandoned_ = true; }
 
-  std::unique_ptr<NetRequest> start(const Transfer& transfer) override {
+  /// Yali's threads must be out of MPI before MPI_Finalize goes on, which first deletes the attributes of
+  /// MPI_COMM_SELF.
+  void connect(std::uint64_t /*token*/, Timeout /*timeout*/) override {
+    const auto end = [](MPI_Comm /*comm*/, int /*key*/, void* own, void* /*state*/) {
+      const std::lock_guard lock(static_cast<MpiNetwork*>(own)->mutex_);
+      static_cast<MpiNetwork*>(own)->has_ended_ = true;
+      return int{MPI_SUCCESS};
+    };
+    check_mpi(MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, end, &finalize_key_, nullptr));
+    check_mpi(MPI_Comm_set_attr(MPI_COMM_SELF, finalize_key_, this));
+  }
+
+  void close() override {
+    pump([] {});
+  }
+
+  bool exchange(std::span<const Transfer> transfers, std::atomic<int>& awaited) override {
     if (!mpi_is_running()) throw Error("a call across islands must precede MPI_Finalize");
-    caller_ = std::this_thread::get_id();
-    return std::make_unique<Pieces>(*this, transfer);
+    note_caller();
+    std::list<Flow> flows(transfers.begin(), transfers.end());
+    for (const auto start = std::chrono::steady_clock::now(); !flows.empty();) {
+      awaited = flows.front().transfer.peer;
+      std::unique_lock lock(mutex_);
+      flows.remove_if([this](Flow& flow) { return flow.advance(comm_.handle); });
+      lock.unlock();
+      if (std::chrono::steady_clock::now() - start < kLongWait) {
+        std::this_thread::yield();
+      } else {
+        pump([] {});  // for the watchdog, which may not be allowed to
+        std::this_thread::sleep_for(std::chrono::microseconds(10));
+      }
+      if (!is_abandoned_ || flows.empty()) continue;
+      pump([this] { comm_.has_strays = true; });
+      return false;
+    }
+    return true;
   }
 
-  void retire(const std::shared_ptr<void>& buffers) override {
-    static std::mutex mutex;
-    static auto& kept = *new std::vector<std::shared_ptr<void>>;
-    const std::lock_guard lock(mutex);
-    if (has_open_requests_) kept.push_back(buffers);
+  void listen_to(int /*peer*/) override {}
+  void send(int peer, std::string frame) override {
+    pump([&, this] { outbox_.push_back({peer, kFrame, std::move(frame)}); });
   }
+  std::vector<Event> take_events() override { return take(events_); }
+
+  void visit(std::string note, std::vector<int> ranks) override {
+    pump([&, this] {
+      if (!note.empty()) note_ = std::move(note);
+      for (const int rank : ranks) {
+        if (asked_.insert(rank).second) outbox_.push_back({rank, kQuestion, {}});
+      }
+    });
+  }
+  News hear() override { return take(news_); }
 
   void announce(const std::string& failure) override {
-    const std::lock_guard lock(mutex_);
-    if (news_ || !may_use_mpi()) return;
-    news_ = failure;
-    has_open_requests_ = true;
-    const auto kept = std::make_shared<std::string>(failure);
-    retire(kept);  // a rank that is not listening leaves the send open
-    const std::string& text = *kept;
-    for (int peer = 0; peer < comm_.size; ++peer) {
-      MPI_Request request = MPI_REQUEST_NULL;
-      if (peer != comm_.rank && MPI_Isend(text.data(), static_cast<int>(text.size()), MPI_BYTE, peer, highest_tag_,
-                                          comm_.handle, &request) == MPI_SUCCESS)
-        MPI_Request_free(&request);
-    }
+    pump([&, this] {
+      for (int peer = 0; !knows_failure_ && peer < comm_.size; ++peer) {
+        if (peer != comm_.rank) outbox_.push_back({peer, kFailure, failure});
+      }
+      knows_failure_ = true;
+    });
   }
 
-  std::optional<std::string> listen() override {
-    const std::lock_guard lock(mutex_);
-    if (news_ || !may_use_mpi()) return news_;
-    if (const auto message = comm_.receive_any(highest_tag_)) {
-      news_ = message->second;
-      has_open_requests_ = true;
-    }
-    return news_;
+  /// This rank will answer no more questions.
+  void flush() override {
+    pump([this] {
+      for (const int rank : note_.empty() ? std::vector<int>() : RollCall::neighbours(comm_.rank, comm_.size))
+        outbox_.push_back({rank, kNote, note_});
+    });
   }
 
   Subset subset(const std::vector<int>& ranks, Timeout timeout) override {
@@ -76,7 +107,7 @@ class MpiNetwork final : public Network {
     MPI_Comm comm = MPI_COMM_NULL;
     check_mpi(MPI_Comm_group(comm_.handle, &all));
     check_mpi(MPI_Group_incl(all, static_cast<int>(ranks.size()), ranks.data(), &chosen));
-    check_mpi(MPI_Comm_create_group(comm_.handle, chosen, highest_tag_ - 1, &comm));
+    check_mpi(MPI_Comm_create_group(comm_.handle, chosen, kSubset, &comm));
     Subset subset{std::make_unique<MpiBootstrap>(comm, timeout), std::make_unique<MpiNetwork>(comm, timeout)};
     MPI_Comm_free(&comm);
     for (MPI_Group* group : {&all, &chosen}) MPI_Group_free(group);
@@ -84,83 +115,113 @@ class MpiNetwork final : public Network {
   }
 
  private:
-  /// MPI counts in ints.
-  static constexpr std::size_t kPieceBytes = 1 << 30;
+  enum Tag : std::uint8_t { kFrame, kQuestion, kNote, kFailure, kCollective, kSubset };
 
-  class Pieces final : public NetRequest {
-   public:
-    Pieces(MpiNetwork& network, const Transfer& transfer)
-        : network_(network), transfer_(transfer), requests_(transfer.bytes / kPieceBytes + 1, MPI_REQUEST_NULL) {
-      const auto tag = static_cast<int>(transfer.envelope.tag);
-      const int peer = transfer.peer == kAnyPeer ? MPI_ANY_SOURCE : transfer.peer;
-      const auto send = tag >= kFirstDataTag ? MPI_Issend : MPI_Isend;
-      const std::lock_guard in_one_run(network.starting_);
-      for (std::size_t piece = 0; piece < requests_.size(); ++piece) {
-        std::byte* data = transfer.data + piece * kPieceBytes;
-        MPI_Comm comm = network.comm_.handle;
-        check_mpi(transfer.sends ? send(data, length_of(piece), MPI_BYTE, peer, tag, comm, &requests_[piece])
-                                 : MPI_Irecv(data, length_of(piece), MPI_BYTE, peer, tag, comm, &requests_[piece]));
+  /// A transfer of an exchange, in pieces, of which one is copied while the other travels.
+  struct Flow : NonCopyable {
+    static constexpr std::size_t kPieceBytes = 1 << 20;
+
+    struct Piece {
+      Range range;
+      std::unique_ptr<std::byte[]> copy = std::make_unique_for_overwrite<std::byte[]>(range.bytes);
+      MPI_Request request = MPI_REQUEST_NULL;
+    };
+
+    explicit Flow(const Transfer& given) : transfer(given) {}
+    ~Flow() {
+      for (Piece& piece : open) {
+        if (piece.request == MPI_REQUEST_NULL) continue;
+        if (!transfer.sends) MPI_Cancel(&piece.request);
+        MPI_Request_free(&piece.request);
+        static_cast<void>(piece.copy.release());
       }
     }
 
-    ~Pieces() override {
-      for (MPI_Request& request : requests_) {
-        if (request == MPI_REQUEST_NULL || !mpi_is_running()) continue;
-        network_.has_open_requests_ = true;
-        if (!transfer_.sends) MPI_Cancel(&request);
-        MPI_Request_free(&request);
+    /// Returns whether it has ended.
+    bool advance(MPI_Comm comm) {
+      for (int done = 1; done != 0 && (started < transfer.bytes || !open.empty());) {
+        while (started < transfer.bytes && open.size() < 2) start(comm);
+        Piece& first = open.front();
+        check_mpi(MPI_Test(&first.request, &done, MPI_STATUS_IGNORE));
+        if (done != 0 && !transfer.sends)
+          std::memcpy(transfer.data + first.range.offset, first.copy.get(), first.range.bytes);
+        if (done != 0) open.pop_front();
       }
+      return open.empty();
     }
 
-    bool await() override {
-      const auto start = std::chrono::steady_clock::now();
-      for (std::size_t piece = 0; piece < requests_.size();) {
-        if (is_abandoned_ || !mpi_is_running()) return false;
-        if (has_ended(piece)) {
-          ++piece;
-        } else if (std::chrono::steady_clock::now() - start < std::chrono::milliseconds(100)) {
-          std::this_thread::yield();
-        } else {
-          network_.listen();  // for the watchdog, which may not be allowed to
-          std::this_thread::sleep_for(std::chrono::microseconds(10));
-        }
-      }
-      return true;
+    void start(MPI_Comm comm) {
+      Piece& piece = open.emplace_back(Piece{Range{0, transfer.bytes}.cut(started, kPieceBytes)});
+      const auto bytes = static_cast<int>(piece.range.bytes);
+      if (transfer.sends) std::memcpy(piece.copy.get(), transfer.data + started, bytes);
+      started += bytes;
+      check_mpi(transfer.sends
+                    ? MPI_Isend(piece.copy.get(), bytes, MPI_BYTE, transfer.peer, kCollective, comm, &piece.request)
+                    : MPI_Irecv(piece.copy.get(), bytes, MPI_BYTE, transfer.peer, kCollective, comm, &piece.request));
     }
 
-    void abandon() override { is_abandoned_ = true; }
-
-   private:
-    [[nodiscard]] int length_of(std::size_t piece) const {
-      return static_cast<int>(std::min(kPieceBytes, transfer_.bytes - piece * kPieceBytes));
-    }
-
-    bool has_ended(std::size_t piece) {
-      int done = 0;
-      MPI_Status status;
-      check_mpi(MPI_Test(&requests_[piece], &done, &status));
-      if (done != 0 && transfer_.source != nullptr) *transfer_.source = status.MPI_SOURCE;
-      return done != 0;
-    }
-
-    MpiNetwork& network_;
-    Transfer transfer_;
-    std::vector<MPI_Request> requests_;
-    std::atomic<bool> is_abandoned_ = false;
+    const Transfer& transfer;
+    std::size_t started = 0;
+    std::deque<Piece> open;
   };
 
-  [[nodiscard]] bool may_use_mpi() const {
-    return (takes_threads_ || caller_ == std::this_thread::get_id()) && mpi_is_running();
+  struct Letter {
+    int peer;
+    Tag tag;
+    std::string text;
+  };
+
+  template <class Result>
+  Result take(Result& from) {
+    pump([] {});
+    const std::lock_guard lock(mutex_);
+    return std::exchange(from, {});
+  }
+
+  /// Runs change(), and then sends and receives what it can if this thread may use MPI.
+  template <class Change>
+  void pump(Change change) {
+    const std::lock_guard lock(mutex_);
+    change();
+    if (has_ended_ || finalize_key_ == MPI_KEYVAL_INVALID || !(takes_threads_ || caller_ == std::this_thread::get_id()))
+      return;
+    try {
+      for (const Tag tag : {kFrame, kQuestion, kNote, kFailure})
+        comm_.receive(tag, [&, this](int peer, std::string text) { deliver({peer, tag, std::move(text)}); });
+      for (; !outbox_.empty(); outbox_.pop_front(), comm_.has_strays = true)
+        comm_.send(outbox_.front().peer, outbox_.front().tag, std::move(outbox_.front().text));
+      comm_.end_sends([this](int peer, int tag) {
+        if (tag == kFrame) events_.push_back({Event::kSent, peer});
+      });
+    } catch (const Error&) {
+      news_.failure = to_failure(std::current_exception(), comm_.rank).encode();
+      has_ended_ = true;
+    }
+  }
+
+  void deliver(Letter letter) {
+    auto& [peer, tag, text] = letter;
+    if (tag == kFrame) events_.push_back({Event::kArrived, peer, std::move(text)});
+    if (tag == kQuestion) outbox_.push_back({peer, kNote, note_});
+    if (tag == kFailure && !std::exchange(knows_failure_, true)) news_.failure = text;
+    if (tag != kNote) return;
+    asked_.erase(peer);
+    news_.notes.emplace_back(peer, std::move(text));
   }
 
   OwnComm comm_;
   bool takes_threads_ = false;
-  int highest_tag_ = 32767;  // the least that MPI allows
+  int finalize_key_ = MPI_KEYVAL_INVALID;
   std::atomic<std::thread::id> caller_ = std::this_thread::get_id();
-  std::atomic<bool> has_open_requests_ = false;
-  std::mutex starting_;
-  std::mutex mutex_;
-  std::optional<std::string> news_;
+  std::atomic<bool> is_abandoned_ = false;
+  std::mutex mutex_;  // it guards the rest, and the communicator's own sends
+  std::deque<Letter> outbox_;
+  std::vector<Event> events_;
+  News news_;
+  std::string note_;
+  std::set<int> asked_;  // and not answered yet
+  bool knows_failure_ = false;
+  bool has_ended_ = false;
 };
 
 }  // namespace yali::detail

@@ -22,6 +22,16 @@ struct CallHeader {
   }
 };
 
+/// Adds a call to a hash, which is then the same for calls that match.
+inline std::uint64_t hash_call(std::uint64_t hash, Fingerprint call) {
+  if (!reduces(call.collective)) call.type = {};
+  for (const std::uint64_t word : bits_as<CallHeader>(call).words) {
+    hash = (hash ^ word) * 0x9e3779b97f4a7c15;
+    hash ^= hash >> 29;
+  }
+  return hash;
+}
+
 /// Reads the peer's header for this call. False if it has not arrived.
 template <class Memory>
 YALI_SHARED bool peek_header(const Link& link, int peer, CallHeader& header) {

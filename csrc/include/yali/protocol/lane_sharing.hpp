@@ -3,7 +3,7 @@
 // Each lane makes its calls in the order of the batch. So a rank may cut the batch into launches wherever it likes.
 #pragma once
 
-#include "yali/protocol/link.hpp"
+#include "yali/protocol/header.hpp"
 
 namespace yali::detail {
 
@@ -13,8 +13,7 @@ class LaneSharing {
     std::size_t bytes = 0;
     for (const Call& call : calls) {
       bytes += weight(call);
-      for (const std::uint64_t word : bits_as<std::array<std::uint64_t, 2>>(compared(call.fingerprint)))
-        digest_ = (digest_ ^ word) * 0x9e3779b97f4a7c15 + (digest_ >> 29);
+      digest_ = hash_call(digest_, call.fingerprint);
     }
     per_lane_ = std::clamp<std::size_t>(bytes / setting.layout.lanes, 1, kLongestBatchShare);
   }
@@ -40,12 +39,6 @@ class LaneSharing {
 
  private:
   static std::size_t weight(const Call& call) { return call.fingerprint.bytes; }
-
-  /// Where only bytes move, the type may differ.
-  static Fingerprint compared(Fingerprint call) {
-    if (!reduces(call.collective)) call.type = {};
-    return call;
-  }
 
   const Setting& setting_;
   std::size_t per_lane_;

@@ -8,7 +8,7 @@
 namespace yali::detail {
 
 struct alignas(64) Frame {
-  enum Kind : std::uint32_t { kWhole, kOffer, kAccept, kData, kPadding };
+  enum Kind : std::uint32_t { kWhole, kOffer, kAccept, kData, kCredit, kPadding };
 
   Kind kind;
   std::uint32_t payload;  // bytes of data, which follow this frame

@@ -62,7 +62,6 @@ struct KernelTable {
   void (*batch)(CallBatch);
   void (*messages)(MessageBatch);
   void (*mark)(Workspaces, std::size_t, std::uint64_t);
-  void (*relay)(Workspaces, const HostFlags*, std::uint64_t);
   void (*path_test)(Workspaces, int, PathTestWords*);
   void (*pack)(Grid, std::size_t, std::byte*, bool);
   void (*scale)(Scaling);

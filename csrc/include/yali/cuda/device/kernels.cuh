@@ -163,14 +163,6 @@ __global__ void mark_kernel(const __grid_constant__ Workspaces workspaces, std::
   Memory::release(*reinterpret_cast<std::uint64_t*>(workspaces.at[threadIdx.x] + offset), value);
 }
 
-/// Passes an abort on to the ranks at this point of the stream. Thread r tells rank r.
-template <class = void>
-__global__ void relay_kernel(const __grid_constant__ Workspaces workspaces, const HostFlags* flags,
-                             std::uint64_t notice) {
-  if (Memory::acquire(flags->abort) != 0)
-    Memory::release(reinterpret_cast<WorkspaceHeader*>(workspaces.at[threadIdx.x])->notice, notice);
-}
-
 /// Thread r fetches the proofs that rank r has written: into this rank's workspace, and into its own.
 template <class = void>
 __global__ void path_test_kernel(const __grid_constant__ Workspaces workspaces, int rank, PathTestWords* found) {

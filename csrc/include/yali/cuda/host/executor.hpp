@@ -42,9 +42,8 @@ class Executor final : public GpuExecutor {
     return is_unleased(connection_.resources);
   }
 
-  void relay_abort(const HostFlags& flags, CudaStream stream) override {
-    const OnDevice on_device(connection_.device);
-    launch(kernels.relay, {1, ranks(), stream}, launch_.workspaces, &flags, abort_notice(island_.rank()));
+  const std::uint64_t* notice() override {
+    return &reinterpret_cast<const WorkspaceHeader*>(launch_.workspaces.at[island_.rank()])->notice;
   }
 
   bool keep_mapped(const std::byte* buffer) override {
@@ -63,8 +62,6 @@ class Executor final : public GpuExecutor {
     usage.mapped_bytes = mapped.mapped_bytes;
     return usage;
   }
-
-  Mailbox& mailbox() override { return *connection_.resources->mailbox; }
 
   std::optional<Failure> poll() override { return failure_in(mailbox(), island_.rank(), island_.names()); }
   bool has_lost_result() override { return std::atomic_ref(mailbox().flags.holding).load() != 0; }
@@ -85,6 +82,7 @@ class Executor final : public GpuExecutor {
   }
 
  private:
+  Mailbox& mailbox() { return *connection_.resources->mailbox; }
   [[nodiscard]] const Path& path() const { return connection_.resources->memory; }
   [[nodiscard]] std::uint32_t ranks() const { return connection_.setting.layout.ranks; }
   [[nodiscard]] std::uint32_t peers() const { return ((1U << ranks()) - 1) ^ 1U << island_.rank(); }

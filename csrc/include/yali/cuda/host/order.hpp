@@ -24,7 +24,8 @@ class CallOrder {
     }
     if (tail.recorded && tail.stream != state.id) tail.done->order(stream);
     launch(capturing);
-    if (tail.done.use_count() > 1) tail.done = std::make_shared<StreamEvent>();  // a request has the last one
+    // A request may have the last one.
+    if (tail.done.use_count() > 1) tail.done = spare_ ? std::move(spare_) : std::make_shared<StreamEvent>();
     // Recorded now and not when the stream changes, because by then this one may be gone, capturing, or blocked.
     tail.done->record_here(stream);
     tail.stream = state.id;
@@ -32,7 +33,10 @@ class CallOrder {
     was_captured_ = capturing;
   }
 
-  [[nodiscard]] std::shared_ptr<GpuEvent> last_event() const { return (was_captured_ ? captured_ : eager_).done; }
+  [[nodiscard]] std::shared_ptr<StreamEvent> last_event() const { return (was_captured_ ? captured_ : eager_).done; }
+
+  /// An event that nothing refers to any more, which saves making one.
+  void offer(std::shared_ptr<StreamEvent> spare) { spare_ = std::move(spare); }
 
   /// Makes `stream` wait for the last kernel queued outside a capture.
   void follow(cudaStream_t stream) const { eager_.done->order(stream); }
@@ -80,6 +84,7 @@ class CallOrder {
   std::weak_ptr<void> resource_;
   Tail eager_;
   Tail captured_;
+  std::shared_ptr<StreamEvent> spare_;
   unsigned long long capture_ = 0;
   bool was_captured_ = false;
 };

@@ -68,6 +68,11 @@ class CudaRuntime final : public GpuRuntime {
     return event;
   }
 
+  bool is_capturing(Gpu gpu) override {
+    const OnDevice on_device(gpu.device);
+    return cuda::is_capturing(gpu.stream);
+  }
+
   std::byte* allocate(std::size_t bytes, Gpu gpu) override {
     const OnDevice on_device(gpu.device);
     void* at = nullptr;
@@ -81,13 +86,15 @@ class CudaRuntime final : public GpuRuntime {
   }
 
   void copy(const Grid& grid, std::size_t width, std::byte* flat, bool to_flat, Gpu gpu) override {
+    if (grid.is_dense(width))
+      return copy(to_flat ? flat : grid.data, to_flat ? grid.data : flat, grid.count * width, gpu);
     const OnDevice on_device(gpu.device);
-    if (grid.is_dense(width)) {
-      return check(cudaMemcpyAsync(to_flat ? flat : grid.data, to_flat ? grid.data : flat, grid.count * width,
-                                   cudaMemcpyDeviceToDevice, gpu.stream),
-                   "copy a buffer");
-    }
     launch(kernels.pack, elementwise(grid.count, gpu), grid, width, flat, to_flat);
+  }
+
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes, Gpu gpu) override {
+    const OnDevice on_device(gpu.device);
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, gpu.stream), "copy a buffer");
   }
 
   void scale(const Scaling& step, Gpu gpu) override {
