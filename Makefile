@@ -1,4 +1,5 @@
 PYTHON ?= python3
+CLANG_TIDY ?= clang-tidy
 BIN := .venv/bin
 PREPARE := $(PYTHON) tools/prepare.py
 CXX_FILES = $(shell find csrc tests examples benchmarks -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
@@ -52,7 +53,7 @@ lint:
 	$(BIN)/python -m mypy
 	$(BIN)/python -m mypy launcher/setup.py
 	clang-format --dry-run --Werror $(CXX_FILES)
-	$(BIN)/python tools/tidy.py
+	$(BIN)/python tools/tidy.py $(CLANG_TIDY)
 
 format:
 	@$(PREPARE) ruff

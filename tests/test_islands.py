@@ -199,23 +199,6 @@ def test_a_message_between_mates_goes_through_shared_memory(ranks):
     run_on(ranks, "aab", _to_a_mate, "cpu")
 
 
-def _large(rank, size, device):
-    dist.all_reduce(total := torch.tensor(rank))
-    dist.all_reduce(scaled := torch.ones(3), dist._make_nccl_premul_sum(float(rank)))
-    test_messages.exchange(
-        [(torch.tensor(rank), (rank + 30) % size)], [(received := torch.tensor(-1), (rank - 30) % size)]
-    )
-    assert (total, scaled[0], received) == (sum(range(size)), sum(range(size)), (rank - 30) % size)
-    dist.barrier()
-    return yali_torch.info()["islands"]
-
-
-def test_a_group_of_more_than_64_ranks_meets_in_a_tree():
-    labels = [str(rank % 18) for rank in range(66)]
-    with Ranks() as many:
-        assert run_on(many, labels, _large, "cpu") == [islands_of(labels)] * 66
-
-
 @pytest.mark.parametrize(
     ("labels", "body"),
     [

@@ -1,4 +1,4 @@
-"""Runs clang-tidy on the C++ that the host compiles, with PyTorch's and CUDA's headers as system headers."""
+"""Runs the given clang-tidy on the C++ that the host compiles, with PyTorch's and CUDA's headers as system headers."""
 
 import subprocess
 import sys
@@ -16,7 +16,9 @@ def units() -> list[list[Path]]:
     backend = sorted(ROOT.glob("csrc/torch/*.cpp"))
     forks = ROOT / "csrc/torch/forks.cpp"  # it includes Python's internal headers
     tests = sorted(ROOT.glob("tests/cpp/*_test.cpp"))
-    on_gpu = [path for path in tests if path.stem in ("gpu_test", "kernel_test", "one_process_test")]
+    on_gpu = [
+        path for path in tests if path.stem in ("gpu_test", "gpu_islands_test", "kernel_test", "one_process_test")
+    ]
     on_host = [path for path in tests if path not in on_gpu] + [ROOT / "tests/cpp/wrong_types.cpp"]
     on_gpu += sorted(ROOT.glob("tests/cpp/fake_cuda/*.cpp"))
     on_gpu.insert(0, ROOT / "csrc/nccl/engine.cpp")
@@ -28,7 +30,7 @@ def units() -> list[list[Path]]:
 
 def tidy(unit: list[Path], flags: list[str]) -> bool:
     command = [
-        "clang-tidy",
+        sys.argv[1],
         "--quiet",
         "--checks=-bugprone-suspicious-include",
         str(unit[-1]),
@@ -49,7 +51,7 @@ def main() -> int:
     system.append("/usr/include/trilinos")
     if cpp_extension.CUDA_HOME:
         system.append(f"{cpp_extension.CUDA_HOME}/include")
-        flags.append("-DYALI_WITH_CUDA")
+        flags += ["-DYALI_WITH_CUDA", "-DYALI_FAKE_CUDA"]
     flags += [f"-isystem{folder}" for folder in system]
     with ThreadPoolExecutor() as pool:
         passed = list(pool.map(lambda unit: tidy(unit, flags), units()))

@@ -56,8 +56,8 @@ class TorchNetwork final : public Network {
   void listen_to(int peer) override { gloo_->listen_to(peer); }
   void send(int peer, std::string frame) override { gloo_->send(peer, std::move(frame)); }
   std::vector<Event> take_events() override { return gloo_->take_events(); }
-  bool wake_with(std::function<void()> wake) override {
-    if (gloo_) gloo_->wake_with(std::move(wake));
+  bool wake_with(const std::function<void()>& wake) override {
+    if (gloo_) gloo_->wake_with(wake);
     return true;
   }
 

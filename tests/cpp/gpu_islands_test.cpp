@@ -1,4 +1,5 @@
 // GPU calls across islands, on NCCL or its stand-in. The suites of one island run across islands too.
+#define YALI_TEST_ON_GPU 1
 #include "world.hpp"
 #ifdef YALI_FAKE_CUDA
 #include "fake_cuda/fake.hpp"

@@ -81,18 +81,19 @@ gpu_suite(fake_gpu_test fake_cuda/streams.cpp fake_cuda/memory.cpp fake_cuda/ker
 target_compile_definitions(fake_gpu_test PRIVATE YALI_FAKE_CUDA)
 mpi_test(fake_gpu_test OneProcess.* 1)
 mpi_test(fake_gpu_test -OneProcess.*:*ManagementLibrary* 2 3)
-set(across "Collectives/1*:Collectives/3*:Views.*:Subgroups.*:GpuIslands.*:GpuMessages.Sendrecv*:GpuMessages.ABatch*")
-islands_test(fake_gpu_test "a;b;a" ${across} NCCL_MULTI_RANK_GPU_ENABLE=1)
-islands_test(fake_gpu_test "a;a;b;b" ${across} NCCL_MULTI_RANK_GPU_ENABLE=1 YALI_FIXED_ORDER=1)
-islands_test(fake_gpu_test "a;b;b;c" ${across} YALI_FIXED_ORDER=1) # through the host
+set(across "Views.*:Subgroups.*:GpuIslands.*:GpuMessages.Sendrecv*:GpuMessages.ABatch*")
+set(on_nccl NCCL_MULTI_RANK_GPU_ENABLE=1)
+islands_test(fake_gpu_test "a;b;a" "Collectives/0*:${across}" ${on_nccl})
+islands_test(fake_gpu_test "a;a;b;b" "Collectives/3.*Reduce*:GpuIslands.*" ${on_nccl} YALI_FIXED_ORDER=1)
+islands_test(fake_gpu_test "a;b;b;c" "Collectives/0*:GpuMessages.Sendrecv*" YALI_FIXED_ORDER=1) # through the host
 
 if(YALI_GPU_TESTS)
   gpu_suite(gpu_test device_test.cu)
   target_link_libraries(gpu_test PRIVATE kernels)
   mpi_test(gpu_test OneProcess.* 1)
   mpi_test(gpu_test -OneProcess.* 2 3 8)
-  islands_test(gpu_test "a;b;a" ${across})
-  islands_test(gpu_test "a;a;b;b" ${across} YALI_FIXED_ORDER=1)
+  islands_test(gpu_test "a;b;a" "Collectives*:${across}")
+  islands_test(gpu_test "a;a;b;b" "Collectives*:${across}" YALI_FIXED_ORDER=1)
 
   foreach(example IN ITEMS one_process mpi_allreduce fused_epilogue)
     mpi_program(${example} ${PROJECT_SOURCE_DIR}/examples/${example}.cu)

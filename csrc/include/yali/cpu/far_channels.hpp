@@ -35,7 +35,7 @@ class FrameCarrier {
   virtual void send(int peer, std::string frame) = 0;
   virtual std::vector<Event> take_events() = 0;
   /// Returns whether it will call `wake`, from any thread, after each event. Otherwise it must be polled.
-  virtual bool wake_with(std::function<void()> /*wake*/) { return false; }
+  virtual bool wake_with(const std::function<void()>& /*wake*/) { return false; }
   /// If not, it moves only while a call of the program's polls it.
   [[nodiscard]] virtual bool takes_threads() const { return true; }
   /// This thread is making one.

@@ -24,7 +24,7 @@ class GpuMessagesAcross {
     std::size_t parts = lists.size() + (run_near ? 1 : 0) + (staged.empty() ? 0 : 1);
     const std::shared_ptr<GpuEvent> start = parts > 1 ? gpu_runtime->record(gpu) : nullptr;
     std::vector<std::shared_ptr<GpuEvent>> ends;
-    const auto run_part = [&](std::shared_ptr<CUstream_st>& side, auto part) {
+    const auto run_part = [&](std::shared_ptr<CUstream_st>& side, const auto& part) {
       if (--parts == 0) return part(gpu.stream);
       if (!side) side = gpu_runtime->make_stream(gpu.device);
       start->order(side.get());

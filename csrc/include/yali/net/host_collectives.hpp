@@ -95,8 +95,8 @@ class HostCollectivesAcross final : Steps {
   void combine(const Combination& task) override {
     std::vector<const std::byte*> sources(task.islands);
     for (int island = 0; island < task.islands; ++island) sources[island] = task.source(island);
-    std::vector<double> factors;
-    for (const IslandHeader& header : headers_) factors.push_back(header.factor);
+    std::vector<double> factors(headers_.size());
+    std::ranges::transform(headers_, factors.begin(), &IslandHeader::factor);
     cpu::Reducer(task.type, task.op, task.islands, factors.data(), cpu::best_isa(), task.ranks)(sources.data(),
                                                                                                 task.bytes, task.out);
   }

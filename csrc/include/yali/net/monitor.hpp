@@ -60,7 +60,7 @@ class Monitor final : public Monitored {
 
   /// The transfers of a CPU collective; see Network::exchange.
   void exchange(std::span<const Transfer> transfers, const Fingerprint& call, Timeout timeout) {
-    const auto note = [this](std::optional<Exchange> running) {
+    const auto note = [this](const std::optional<Exchange>& running) {
       const std::lock_guard lock(mutex_);
       exchange_ = running;
     };

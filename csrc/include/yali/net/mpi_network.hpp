@@ -200,13 +200,16 @@ class MpiNetwork final : public Network {
   }
 
   void deliver(Letter letter) {
-    auto& [peer, tag, text] = letter;
-    if (tag == kFrame) events_.push_back({Event::kArrived, peer, std::move(text)});
-    if (tag == kQuestion) outbox_.push_back({peer, kNote, note_});
-    if (tag == kFailure && !std::exchange(knows_failure_, true)) news_.failure = text;
-    if (tag != kNote) return;
-    asked_.erase(peer);
-    news_.notes.emplace_back(peer, std::move(text));
+    if (letter.tag == kFrame) {
+      events_.push_back({Event::kArrived, letter.peer, std::move(letter.text)});
+    } else if (letter.tag == kQuestion) {
+      outbox_.push_back({letter.peer, kNote, note_});
+    } else if (letter.tag == kNote) {
+      asked_.erase(letter.peer);
+      news_.notes.emplace_back(letter.peer, std::move(letter.text));
+    } else if (!std::exchange(knows_failure_, true)) {
+      news_.failure = letter.text;
+    }
   }
 
   OwnComm comm_;

@@ -11,6 +11,7 @@ struct Nccl {
   using Comm = void*;
   using Id = std::array<char, 128>;
   using Config = std::vector<std::byte>;
+  static constexpr int kInProgress = 7;
   static constexpr int kBytes = 1;  // the type ncclUint8
 
   /// The program's own, if it has loaded one.
@@ -130,7 +131,8 @@ class NcclComm : NonCopyable {
   [[nodiscard]] bool has_failed() const {
     int error = 0;
     const bool is_usable = !is_ending_ && made_.wait_for(Timeout()) == std::future_status::ready && *handle_ != nullptr;
-    return is_usable && Nccl::get().CommGetAsyncError(*handle_, &error) == 0 && error != 0;
+    return is_usable && Nccl::get().CommGetAsyncError(*handle_, &error) == 0 && error != 0 &&
+           error != Nccl::kInProgress;
   }
 
   /// Aborting ends its kernels, whose outputs are then undefined.
