@@ -77,6 +77,7 @@ Cost meet(int size) {
   SharedBootstrap::Store store;
   std::vector<Cost> costs(size);
   std::vector<std::jthread> ranks;
+  ranks.reserve(size);
   for (int rank = 0; rank < size; ++rank) {
     ranks.emplace_back([&, rank] {
       machine = join(rank / 8);

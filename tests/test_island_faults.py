@@ -75,7 +75,9 @@ def _wrong_length(rank, size, device):
     meet("raised")
 
 
-@pytest.mark.parametrize("variables", [{}, {"YALI_TRANSPORT": "nccl"}, {"TORCH_GLOO_LAZY_INIT": "1"}], ids=str)
+@pytest.mark.parametrize(
+    "variables", [{}, {"YALI_FIXED_ORDER": "1"}, {"YALI_TRANSPORT": "nccl"}, {"TORCH_GLOO_LAZY_INIT": "1"}], ids=str
+)
 def test_a_call_of_another_length_is_named(ranks, device, variables):
     labels = "aaaa" if "YALI_TRANSPORT" in variables else "aabb"
     ranks.run(4, _wrong_length, device, environment=on_islands(labels, **variables), timeout=60)

@@ -60,7 +60,7 @@ class LastError {
 
 /// Returns body()'s code, or that of its exception.
 template <class Body>
-Result guarded(Body body) noexcept {
+Result guarded(const Body& body) noexcept {
   try {
     if constexpr (std::is_void_v<decltype(body())>) {
       body();

@@ -76,6 +76,7 @@ class Team {
   template <class Body>
   void each_lane(Body body) const {
     std::vector<std::jthread> threads;
+    threads.reserve(layout.ranks * layout.lanes);
     for (std::uint32_t index = 0; index < layout.ranks * layout.lanes; ++index) {
       threads.emplace_back([=, lanes = layout.lanes] {
         delays.seed(index + 1);

@@ -233,13 +233,14 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   template <class Launch>
   Request on_gpu(const Placement& where, int channel, Launch launch) {
     health().check_not_forked();
+    const int errors = ProcessState::get().raised_errors;  // now, since another thread may abort meanwhile
     Gpu gpu = where.gpu.value_or(Gpu{});
     claim_gpu(gpu.device);
     if (where.async) gpu = {gpu.device, scheduler_.fork(gpu, channel), /*runs_beside=*/true};
     if (where.staging) where.staging->copy_in(gpu.stream);
     std::shared_ptr<GpuEvent> end = launch(gpu);
     if (where.staging) where.staging->copy_out(gpu.stream);
-    errors_before_gpu_call_.store(ProcessState::get().raised_errors, std::memory_order_relaxed);
+    errors_before_gpu_call_.store(errors, std::memory_order_relaxed);
     if (!where.wants_request) return {};
     if (!end || where.staging) end = gpu_runtime->record(gpu);
     return Request({.owner = as_owner(), .event = std::move(end), .ran_on = gpu.stream});

@@ -143,7 +143,16 @@ inline std::uint32_t digest(std::span<const Range> parts) {
   return static_cast<std::uint32_t>(hash ^ (hash >> 32));
 }
 
-inline std::string describe(const Fingerprint& call) {
+/// A step without a root keeps there what a mismatch should name: the program's call that it is a part of.
+inline void make_part_of(Fingerprint& step, const Fingerprint& whole) {
+  step.bytes = whole.bytes;
+  step.root = static_cast<std::uint8_t>(static_cast<int>(whole.op) << 4 | (static_cast<int>(whole.collective) + 1));
+}
+
+inline std::string describe(Fingerprint call) {
+  const bool is_step = !has_root(call.collective) && call.root != 0;
+  if (is_step)
+    call = {call.bytes, static_cast<Collective>(call.root % 16 - 1), call.type, static_cast<Op>(call.root >> 4)};
   constexpr const char* kNames[] = {"all_reduce", "reduce", "reduce_scatter", "broadcast",  "all_gather",
                                     "barrier",    "gather", "scatter",        "all_to_all", "all_to_all"};
   static_assert(std::size(kNames) == kCollectives);
@@ -154,7 +163,7 @@ inline std::string describe(const Fingerprint& call) {
   return join(kNames[static_cast<int>(collective)], "(",
               collective == Collective::kAlltoallv ? join("uneven, ", type.name) : data,
               reduces(collective) ? join(", ", name(call.op)) : "",
-              has_root(collective) ? join(", root ", int{call.root}) : "", ")");
+              has_root(collective) && !is_step ? join(", root ", int{call.root}) : "", ")");
 }
 
 }  // namespace yali::detail

@@ -319,6 +319,7 @@ class Hierarchy {
                                       : whole_call(collective, type, end_of(parts), buffers);
     // Mates whose calls differ must not agree on a step.
     step.fingerprint.digest ^= static_cast<std::uint32_t>(hash_call(0, call_.fingerprint));
+    make_part_of(step.fingerprint, call_.fingerprint);
     // Only the last step divides an average.
     if (reduces(collective) && call_.fingerprint.op != Op::kAvg) step.fingerprint.op = call_.fingerprint.op;
     steps_.within_island(step);

@@ -36,7 +36,7 @@ class MpiNetwork final : public Network {
     const auto end = [](MPI_Comm /*comm*/, int /*key*/, void* own, void* /*state*/) {
       const std::lock_guard lock(static_cast<MpiNetwork*>(own)->mutex_);
       static_cast<MpiNetwork*>(own)->has_ended_ = true;
-      return int{MPI_SUCCESS};
+      return MPI_SUCCESS;
     };
     check_mpi(MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, end, &finalize_key_, nullptr));
     check_mpi(MPI_Comm_set_attr(MPI_COMM_SELF, finalize_key_, this));

@@ -57,7 +57,7 @@ inline void launch_untyped(const void* kernel, const LaunchShape& shape, const v
 template <class... Parameters>
 void launch(void (*kernel)(Parameters...), const LaunchShape& shape,
             const std::type_identity_t<Parameters>&... arguments) {
-  const void* pointers[] = {&arguments...};
+  const void* pointers[] = {static_cast<const void*>(&arguments)...};
   launch_untyped(reinterpret_cast<const void*>(kernel), shape, pointers);
 }
 
