@@ -35,6 +35,7 @@ class Data:
         """Further buffers start `shift` elements into their allocations."""
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self.input, self._shift = buffer, shift
+        self.is_async = False  # for broadcast, all_gather and all_to_all, whose `run` then returns the work
         self.part = len(buffer) // self.ranks
         self.op = dist._make_nccl_premul_sum(FACTOR) if operator == "PREMUL_SUM" else getattr(dist.ReduceOp, operator)
         generator = torch.Generator().manual_seed(0)
@@ -68,7 +69,7 @@ class Data:
 
 @dataclass
 class Call:
-    run: Callable[[Any], object]  # takes the group
+    run: Callable[[Any], Any]  # takes the group
     result: Tensor | None  # None on a rank that gets nothing
     expected: Callable[[], Tensor]
     capturable: bool = True  # if not, it is timed eagerly in every mode
@@ -84,12 +85,14 @@ def reduce(data: Data) -> Call:
 
 
 def broadcast(data: Data) -> Call:
-    return Call(lambda group: dist.broadcast(data.input, ROOT, group), data.input, lambda: data.of(ROOT))
+    return Call(lambda group: dist.broadcast(data.input, ROOT, group, data.is_async), data.input, lambda: data.of(ROOT))
 
 
 def all_gather(data: Data) -> Call:
     mine, output = data.input[: data.part], data.new(data.part * data.ranks)
-    return Call(lambda group: dist.all_gather_into_tensor(output, mine, group), output, lambda: data.from_each(0))
+    return Call(
+        lambda group: dist.all_gather_into_tensor(output, mine, group, data.is_async), output, lambda: data.from_each(0)
+    )
 
 
 def reduce_scatter(data: Data) -> Call:
@@ -120,7 +123,7 @@ def all_to_all(data: Data, splits: list[int] | None = None) -> Call:
     whole = data.input[: data.part * data.ranks]
     output = data.new(len(whole))
     return Call(
-        lambda group: dist.all_to_all_single(output, whole, splits, splits, group),
+        lambda group: dist.all_to_all_single(output, whole, splits, splits, group, data.is_async),
         output,
         lambda: data.from_each(data.rank),
     )

@@ -78,10 +78,9 @@ def case_name(row: Row) -> str:
 def missed_in(run: Run) -> Iterator[str]:
     """A target whose peer is absent counts as missed."""
     own_bytes = run.get("first_call_bytes", 0) - run.get("peers_first_call_bytes", 0)
-    if own_bytes > (LARGEST_WORKSPACE if run.get("islands", 1) == 1 else MOST_BEYOND_NCCL) and not run.get(
-        "fixed_order"
-    ):
-        yield f"the first call took {own_bytes / MIB:.0f} MiB of Yali's own per rank"
+    is_across = run.get("islands", 1) > 1
+    if own_bytes > (MOST_BEYOND_NCCL if is_across else LARGEST_WORKSPACE) and not run.get("fixed_order"):
+        yield f"the first call took {own_bytes / MIB:.0f} MiB per rank" + (" beyond NCCL's own" if is_across else "")
     if any("ratio" not in row for row in run["rows"]):
         yield run["peer"]
     for name, reason in run.get("absent", {}).items():
@@ -133,7 +132,7 @@ def table(run: Run) -> str:
         if "ratio" in row:
             line += f"{row['ratio']:8.2f}" + f"{target(run, row):8.2f}"
         if "copy_engines" in row:
-            line += f"  on the copy engines {row['copy_engines']['us']:.2f}"
+            line += f"  synchronous {row['synchronous']['us']:.2f}, on the copy engines {row['copy_engines']['us']:.2f}"
         if "saved" in row:
             line += (
                 f"  saves {row['saved']:.0%} of the {row['peer']['us'] - row['silent']['us']:.0f} us of communication"

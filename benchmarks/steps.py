@@ -180,7 +180,7 @@ def decode(bench: Bench) -> list[dict[str, Any]]:
 
 
 def overlap(bench: Bench, call_name: str) -> dict[str, Any]:
-    """The call runs on a stream of its own, as those of FSDP2 and DDP do."""
+    """The call is asynchronous. Yali's is also timed synchronously on a stream of its own, as FSDP2 does."""
     size, width, products = (64 << 20, 4096, 4) if bench.device.type == "cuda" else (1024, 16, 1)
     data = Data(torch.zeros(size // 2, dtype=torch.bfloat16, device=bench.device))
     call = CALLS[call_name](data)
@@ -197,7 +197,13 @@ def overlap(bench: Bench, call_name: str) -> dict[str, Any]:
             torch.mm(left, right, out=result)
         module.current_stream().wait_stream(side)
 
-    moves: dict[str, Action] = {name: functools.partial(call.run, group) for name, group in bench.groups.items()}
+    def run(group: Any, is_async: bool) -> None:
+        data.is_async = is_async
+        if work := call.run(group):
+            work.wait()
+
+    moves: dict[str, Action] = {name: functools.partial(run, group, True) for name, group in bench.groups.items()}
+    moves["synchronous"] = functools.partial(run, bench.groups["yali"], False)
     if bench.device.type == "cuda" and call.result is not None:
         moves["copy_engines"] = on_copy_engines(call_name, data, call.result, bench.groups["yali"])
         data.refill()

@@ -127,3 +127,10 @@ def test_a_large_workspace_and_an_absent_peer_are_reported():
         "here: the first call took 65 MiB per rank",
         "here: the peer window is absent: it needs NCCL",
     ]
+
+
+def test_across_islands_only_memory_beyond_nccls_counts():
+    across = {"islands": 2, "fixed_order": False, "peers_first_call_bytes": 500 * MIB}
+    assert missed({}, first_call_bytes=516 * MIB, **across) == []
+    (line,) = missed({}, first_call_bytes=517 * MIB, **across)
+    assert line == "here: the first call took 17 MiB per rank beyond NCCL's own"

@@ -156,7 +156,7 @@ def _absent(rank, size, device, absent, match):
 
 @pytest.mark.parametrize(
     ("absent", "match"),
-    [([3], "timed out waiting for rank 3 "), ([2, 3], "timed out waiting for .*(rank [23]|island)")],
+    [([3], "timed out waiting for rank 3 "), ([2, 3], "timed out waiting for (ranks 2, 3|rank [23] or its island)")],
 )
 def test_a_timeout_names_the_absent_rank_or_its_island(ranks, device, absent, match):
     ranks.run(4, _absent, device, absent, match, environment=on_islands("aabb"), timeout=60)

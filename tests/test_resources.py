@@ -14,7 +14,7 @@ from test_messages import exchange
 
 
 def host_workspaces():
-    """Every group also has one page of under 64 KiB."""
+    """A group of a few ranks also has one page of under 64 KiB."""
     spans = re.findall(r"^(\w+)-(\w+) .*memfd:yali", Path("/proc/self/maps").read_text(), re.MULTILINE)
     return sum(int(end, 16) - int(start, 16) >= 2**16 for start, end in spans)
 

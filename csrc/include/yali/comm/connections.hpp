@@ -165,10 +165,10 @@ class Connections {
     const Islands::Members& mates = topology.islands.mates_of(topology.rank);
     std::unique_ptr<Health> started;
     everyone_.all_succeed("status page", timeout, [&] {
-      constexpr std::size_t kBytes = StatusPage::bytes();
-      started = std::make_unique<Health>(
-          topology.map(mates[0], topology.ranks.at(mates[0]).status_page, kBytes, {{0, kBytes}}),
-          topology.islands.index_of(topology.rank), mates, parent.differing_ranks());
+      const std::size_t bytes = StatusPage::bytes(mates.size());
+      started =
+          std::make_unique<Health>(topology.map(mates[0], topology.ranks.at(mates[0]).status_page, bytes, {{0, bytes}}),
+                                   topology.islands.index_of(topology.rank), mates, parent.differing_ranks());
     });
     return started;
   }

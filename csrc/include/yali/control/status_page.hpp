@@ -21,7 +21,10 @@ namespace yali::detail {
 
 class StatusPage {
  public:
-  static constexpr std::size_t bytes() { return sizeof(Page); }
+  /// Only the entries of ranks that exist take memory.
+  static constexpr std::size_t bytes(std::size_t ranks) {
+    return sizeof(Page) - (kMaxHostRanks - ranks) * sizeof(Entry);
+  }
 
   /// `names` are the ranks' numbers in the group.
   StatusPage(HostMapping mapping, int rank, std::vector<int> names)

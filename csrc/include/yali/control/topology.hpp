@@ -110,7 +110,7 @@ class Topology {
     const Islands machines = Islands::by_label(everyone.agree("machine", timeout, RankInfo::name_machine));
     compare_settings(everyone, timeout);
     Rendezvous near = everyone.among(machines.cut_to(kMaxHostRanks).mates_of(rank));
-    return Islands::by_label(everyone.agree("islands", timeout, [&] {
+    return Islands::by_label(everyone.agree("islands", timeout, [&, this] {
       introduce(near, timeout, parent, is_one_process);
       everyone.find_obstacle = near.find_obstacle;
       return find_first_mates(near, timeout)[near.rank()];
