@@ -31,7 +31,7 @@ def make_parser(description: str | None, ranks: list[int], batch_ms: float = 10)
     parser.add_argument("--nccl", type=Path, metavar="LIBNCCL_SO", help="use this library instead of PyTorch's")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="folder for the results")
     parser.add_argument("--check-targets", action="store_true", help="exit with status 1 if a target is missed")
-    parser.set_defaults(multiplies_matrices=False, islands=1, fixed_order=False)
+    parser.set_defaults(multiplies_matrices=False, islands=1, fixed_order=False, least_ranks=2)
     return parser
 
 
@@ -47,8 +47,8 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
         parser.error("there is no GPU; use --device cpu")
     if arguments.nccl and not arguments.nccl.is_file():
         parser.error(f"--nccl: {arguments.nccl} is not a file")
-    if min(arguments.ranks) < 2 or arguments.batches < 1:
-        parser.error("it takes at least 2 ranks and 1 batch")
+    if min(arguments.ranks) < arguments.least_ranks or arguments.batches < 1:
+        parser.error(f"--ranks must be at least {arguments.least_ranks}, and --batches at least 1")
     return arguments
 
 

@@ -134,7 +134,7 @@ def run(rank: int, job: Job) -> None:
     pin_to_own_cores(rank, job.ranks)
     # The benchmark's own bookkeeping runs on a group that is not timed.
     dist.init_process_group("yali", f"file://{job.folder}/store", TIMEOUT, job.ranks, rank)
-    if device.type == "cuda":
+    if device.type == "cuda" and job.ranks > 1:
         await_first_mapping(device)
     peer, peer_name = make_peer(job)
     if arguments.islands > 1:

@@ -20,7 +20,7 @@ def target(run: Run, row: Row) -> float:
     """How many times as fast as NCCL or Gloo Yali should be."""
     device = run["device"]
     if "step" in row:
-        return 1
+        return float(row.get("target", 1))
     if run.get("islands", 1) > 1:
         is_short_replay = row["mode"] == "graph" and row["bytes"] < 16 * MIB
         return 1 if device == "cpu" else 0.97 if not run["fixed_order"] else 0.6 if is_short_replay else 0.9

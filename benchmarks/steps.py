@@ -65,7 +65,9 @@ def in_two_dimensions(model: Gpt, kind: str, name: str, bench: Bench) -> nn.Modu
 
     grid = torch.arange(dist.get_world_size()).view(bench.arguments.islands, -1)
     backend, names = dist.get_backend(bench.groups[name]), (f"{kind} {name} across", f"{kind} {name} inside")
-    groups = [dist.new_subgroups_by_enumeration(rows.tolist(), TIMEOUT, backend)[0] for rows in (grid.T, grid)]
+    groups: list[Any] = [
+        dist.new_subgroups_by_enumeration(rows.tolist(), TIMEOUT, backend)[0] for rows in (grid.T, grid)
+    ]
     mesh = DeviceMesh.from_group(groups, bench.device.type, grid, mesh_dim_names=names)
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
     for block in model.blocks if kind == "fsdp2_tp" else []:

@@ -1,9 +1,12 @@
 from datetime import timedelta
 from typing import Any
 
+from torch import Tensor, device
 from torch._C._distributed_c10d import Backend, Store
 
 version: str
+
+def dot_products(left: Tensor, right: Tensor) -> Tensor: ...
 
 class ProcessGroupYali(Backend):
     def __init__(
@@ -19,4 +22,5 @@ class ProcessGroupYali(Backend):
         options: object,
     ) -> None: ...
     def _check(self) -> None: ...
+    def _is_one_island_on(self, device: device) -> bool: ...
     def _usage(self, on_gpu: bool) -> dict[str, Any]: ...

@@ -4,9 +4,33 @@ Importing this package checks that it was built for the running PyTorch, and reg
 even where TORCH_DEVICE_BACKEND_AUTOLOAD=0 keeps PyTorch from doing so.
 """
 
+import importlib as _importlib
 import sys as _sys
+import typing as _typing
 
-__all__ = ["all_reduce_rms_norm", "info"]
+__all__ = [
+    "InvariantColwiseParallel",
+    "InvariantRowwiseParallel",
+    "all_reduce_rms_norm",
+    "info",
+    "invariant_linear",
+    "make_invariant",
+]
+
+if _typing.TYPE_CHECKING:
+    from yali_torch._invariant import (
+        InvariantColwiseParallel,
+        InvariantRowwiseParallel,
+        invariant_linear,
+        make_invariant,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        """Only a program that asks for invariance waits for DTensor to load."""
+        if name in __all__ and "invariant" in name.lower():
+            return getattr(_importlib.import_module("yali_torch._invariant"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def _is_starting_the_doctor() -> bool:

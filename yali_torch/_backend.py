@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from yali_torch._extension import CUDA_REFUSAL, extension
@@ -14,14 +15,13 @@ def _ranks_on_machine() -> int:
     return int(from_torchrun) if from_torchrun.isdecimal() else 0
 
 
-def backend_of(group: object) -> extension.ProcessGroupYali | None:
-    """The group's backend, if it is Yali."""
+def backend_of(group: object, device: torch.device | None = None) -> extension.ProcessGroupYali | None:
+    """The group's backend, for that device or for any, if it is Yali."""
     if not isinstance(group, dist.ProcessGroup):
         return None
-    backends = [group._get_backend(device) for device in group._device_types]
-    backends = [
-        getattr(backend, "wrapped_pg", backend) for backend in backends
-    ]  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps them
+    backends = [group._get_backend(own) for own in group._device_types if device is None or own.type == device.type]
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps them.
+    backends = [getattr(backend, "wrapped_pg", backend) for backend in backends]
     return next((backend for backend in backends if isinstance(backend, extension.ProcessGroupYali)), None)
 
 

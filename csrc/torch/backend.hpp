@@ -43,6 +43,14 @@ class YaliBackend : public c10d::Backend {
         start(name, calls, async, timeout, [&](const Placement& where) { return comm->enqueue(calls.list, where); }));
   }
 
+  /// Whether reductions on that device have the order of Yali's tree. The first GPU call waits for every rank.
+  bool is_one_island_on(c10::Device device) {
+    if (device.is_cpu()) return comm->topology().islands.count() == 1;
+    TORCH_CHECK_WITH(DistBackendError, cuda_refusal.empty(), cuda_refusal);
+    const auto released = comm->device() ? nullptr : without_gil();
+    return with_torch_errors([&, this] { return comm->is_one_island_on(device.index()); });
+  }
+
   WorkPtr send(Tensors& tensors, int destination, int tag) override { return post({true, tensors, destination, tag}); }
   WorkPtr recv(Tensors& tensors, int source, int tag) override { return post({false, tensors, source, tag}); }
   WorkPtr recvAnysource(Tensors& tensors, int tag) override { return post({false, tensors, std::nullopt, tag}); }

@@ -2,6 +2,7 @@
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "dot_products.hpp"
 #include "forks.hpp"
 #include "interrupts.hpp"
 #include "process_group.hpp"
@@ -36,6 +37,7 @@ py::dict describe_usage(ProcessGroupYali& group, bool on_gpu) {
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   yali_torch::unlock_thread_list_in_forks();
   module.attr("version") = yali::kVersion;
+  module.def("dot_products", yali_torch::dot_products, py::call_guard<py::gil_scoped_release>());
   py::class_<ProcessGroupYali, c10d::Backend, c10::intrusive_ptr<ProcessGroupYali>> group(module, "ProcessGroupYali");
   group.def(py::init([](ProcessGroupYali::StorePtr store, int rank, int size, std::chrono::milliseconds timeout,
                         int ranks_on_machine, std::string cuda_refusal, const ProcessGroupYali* parent,
@@ -49,6 +51,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
             py::arg("cuda_refusal"), py::arg("parent").none(true), py::arg("ranks_in_parent"), py::arg("options"));
   group.def("_set_default_timeout", &ProcessGroupYali::setTimeout, py::arg("timeout"));
   group.def("_usage", describe_usage, py::arg("on_gpu"));
+  group.def("_is_one_island_on", &ProcessGroupYali::is_one_island_on, py::arg("device"));
   // PyTorch calls it on the ranks outside a new group, which NCCL needs and Yali does not.
   group.def("perform_nocolor_split", [](ProcessGroupYali& /*group*/, const py::object& /*device*/) {});
   group.def("_check",

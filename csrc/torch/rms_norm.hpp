@@ -81,11 +81,7 @@ inline Normalised all_reduce_rms_norm(const at::Tensor& x, const at::Tensor& res
   given.check();
   const auto group = c10d::resolve_process_group(group_name);
   auto* backend = dynamic_cast<YaliBackend*>(group->getBackend(x.device().type()).get());
-  const auto is_one_island = [&] {
-    const auto released = backend->comm->device() ? nullptr : without_gil();  // the first GPU call waits for every rank
-    return with_torch_errors([&] { return backend->comm->is_one_island_on(x.device().index()); });
-  };
-  if (backend != nullptr && given.suit_the_kernel() && backend->cuda_refusal.empty() && is_one_island())
+  if (backend != nullptr && given.suit_the_kernel() && backend->is_one_island_on(x.device()))
     return given.run_kernel(*backend);
 
   Tensors sum{x.clone(at::MemoryFormat::Contiguous)};
