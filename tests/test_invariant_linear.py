@@ -53,9 +53,9 @@ def _alone(rank, size, device, dtype, shape):
 
 
 @pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize("inner", [8 * 77, 4096])
+@pytest.mark.parametrize("inner", [8 * 77, 4096, 14336])
 def test_a_row_has_the_same_bits_among_any_others_and_is_as_accurate_as_usual(ranks, device, dtype, inner):
-    ranks.run(1, _alone, device, dtype, (2100, inner, 2064) if device == "cuda" else (60, inner, 80))
+    ranks.run(1, _alone, device, dtype, (2100, inner, 14032) if device == "cuda" else (60, inner, 40))
 
 
 def _row_parallel(rank, size, device, dtype, shape):

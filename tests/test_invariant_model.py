@@ -13,7 +13,7 @@ import yali_torch
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("transformers") is None, reason="needs transformers")
 
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
-SIZES = [1, 2, 4, 8] if DEVICE == "cuda" else [1, 2, 4]
+SIZES = [8, 4, 2, 1] if DEVICE == "cuda" else [4, 2, 1]  # most first, so that all import transformers at once
 # A GPU's prompts span several blocks of keys.
 WIDTH, LENGTH, VOCABULARY = (2048, 150, 1000) if DEVICE == "cuda" else (128, 13, 104)
 MODELS = {
@@ -72,10 +72,11 @@ def logits_in_each_way(model):
 
 
 def _save(rank, size, device, kind, folder):
-    build(kind).save_pretrained(folder)
+    build(kind).save_pretrained(folder)  # only rank 0 writes
 
 
 def _logits(rank, size, device, folder, dtype):
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it compiles a kernel for each shape
     model = load(folder, size, dtype)
     return logits_in_each_way(model), logits_in_each_way(yali_torch.make_invariant(model))
 
@@ -90,7 +91,7 @@ def run(ranks, size, body, *arguments):
     [("llama", torch.bfloat16), ("qwen3", torch.bfloat16), ("qwen2", torch.float16), ("llama", torch.float32)],
 )
 def test_logits_depend_on_neither_the_ranks_nor_the_batch(ranks, tmp_path, kind, dtype):
-    run(ranks, 1, _save, kind, tmp_path)
+    run(ranks, SIZES[0], _save, kind, tmp_path)
     results = {size: run(ranks, size, _logits, tmp_path, dtype) for size in SIZES}
     usual, invariant = (ways["alone"] for ways in results[1][0])
     assert abs(invariant - usual).mean() < 8 * torch.finfo(dtype).eps * abs(usual).mean()

@@ -19,8 +19,8 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     per_sm: int  # how many fit on one
-    held: int = 2
-    tma: bool = False
+    held: int = 2  # levels of the tree for which the registers have room
+    by_tma: bool = False
 
 
 def _launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: object, **options: object) -> None:
@@ -38,28 +38,34 @@ def _aligned(tensor: Tensor) -> Tensor:
     return tensor if tensor.data_ptr() % 16 == 0 else tensor.clone()
 
 
-def choose_tiles(rows: int, dtype: torch.dtype) -> Tiles:
+def choose_tiles(rows: int, length: int, dtype: torch.dtype) -> Tiles:
+    """For parts of that length."""
     if dtype == torch.float32:  # here the step is a part of the order
-        return Tiles(16 if rows <= 16 else 64, 64, 32, 4, 3, 2)
+        return Tiles(16 if rows <= 16 else 64, 64, 16, 4, 3, 2)
     if rows <= 64:
-        return Tiles(max(16, next_power_of_2(rows)), 64, 128, 4, 3, 3)
+        return Tiles(max(16, next_power_of_2(rows)), 64, 128, 4, 3, 3 if rows <= 16 else 2)
+    if rows >= 1024 and length >= 1024:
+        return Tiles(128, 128, 64, 8, 5, 1, 2, True)  # LONG
+    if rows >= 1024:
+        return Tiles(128, 128, 64, 8, 5, 1, 2, True)  # SHORT
     return Tiles(128, 128, 64, 8, 5, 1, 2, True)
 
 
 def multiply(x: Tensor, weight: Tensor, parts: int, bias: Tensor | None, out: Tensor) -> None:
     (rows, inner), columns, gpu = x.shape, len(weight), _properties(x.device)
-    tiles, length = choose_tiles(rows, x.dtype), inner // parts
+    length = inner // parts
+    tiles = choose_tiles(rows, length, x.dtype)
     count, places = -(-rows // tiles.rows) * -(-columns // tiles.columns), gpu.multi_processor_count * tiles.per_sm
     # A few tiles fill the GPU only if each subtree of theirs has a block of its own.
     subtrees = min(parts, 1 << max(0, (places // count).bit_length() - 1))
     sums = out if subtrees == 1 else x.new_empty((subtrees, rows, columns), dtype=torch.float32)
     operands: list[Any] = [_aligned(x), _aligned(weight)]
-    if by_tma := gpu.major >= 9 and tiles.tma and length % tiles.step == 0:
+    if by_tma := gpu.major >= 9 and tiles.by_tma and length % tiles.step == 0 and length > tiles.step:
         operands = [
             TensorDescriptor.from_tensor(operand, [size, tiles.step])
             for operand, size in zip(operands, (tiles.rows, tiles.columns), strict=True)
         ]
-    room = gpu.shared_memory_per_block_optin * 3 // 4  # the rest is for turning a tile round
+    room = gpu.shared_memory_per_block_optin - (33 << 10)  # the rest turns a tile round
     stages = min(tiles.stages, room // ((tiles.rows + tiles.columns) * tiles.step * x.itemsize))
     levels = (parts // subtrees).bit_length() - 1
     held = min(tiles.held, levels)

@@ -30,6 +30,22 @@ def _load(matrix: Pointer, row: Tile, rows: Integer, stride: Integer, term: Tile
     return tl.load(matrix + row[:, None].to(tl.int64) * stride + term[None, :], is_there, 0.0)
 
 
+@triton.jit
+def _put_aside(place: Pointer, node: Tile) -> None:
+    """In the order of the tensor cores' registers, which spares a trip through shared memory.
+
+    A barrier here would keep loads from running ahead. Each later step has one, for its operands.
+    """
+    fragments = node.reshape(node.shape[0] // 16, 2, 8, node.shape[1] // 8, 4, 2).permute(3, 0, 2, 4, 1, 5)
+    tl.store(place + tl.arange(0, node.numel), fragments.reshape(node.numel))
+
+
+@triton.jit
+def _add_from(place: Pointer, node: Tile) -> Tile:
+    fragments = tl.load(place + tl.arange(0, node.numel)).reshape(node.shape[1] // 8, node.shape[0] // 16, 8, 4, 2, 2)
+    return node + fragments.permute(1, 4, 2, 0, 3, 5).reshape(node.shape)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def multiply(
     x: Pointer,
@@ -48,12 +64,14 @@ def multiply(
     by_tma: tl.constexpr,
     held: tl.constexpr,
 ) -> None:
-    """Each slice of the grid sums `parts` parts of `length` terms by Yali's tree, into its own slice of `out`.
+    """Each slice of the grid sums 2 ** `levels` parts of `length` terms by Yali's tree, into its own slice of `out`.
 
+    A node of the tree waits for its right neighbour in registers on the first `held` levels, and above in `waiting`.
     The weights are the left operand, so that a few rows still fill the same tensor-core instruction as many.
     """
     parts: tl.constexpr = 1 << levels
-    steps: tl.constexpr = (length + step - 1) // step
+    # With a single step, Triton would let the tensor cores add a part to `pair`, which rounds differently.
+    steps: tl.constexpr = (length + step - 1) // step if length > step else 2
     is_float32: tl.constexpr = x.dtype == tl.pointer_type(tl.float32)
     down, across = tl.cdiv(rows, tile_rows), tl.cdiv(columns, tile_columns)
     out += tl.program_id(1).to(tl.int64) * rows * columns
@@ -61,8 +79,7 @@ def multiply(
     running = tl.zeros((tile_columns, tile_rows), tl.float64 if is_float32 else tl.float32)
     pair = tl.zeros(running.shape, tl.float32)
     half, top, left = pair, 0, 0
-    waiting += (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * ((levels - held) * tile_rows * tile_columns)
-    waiting += column[:, None] * tile_rows + row[None, :]
+    waiting += (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * ((levels - held) * pair.numel)
     # One loop for tiles, parts and steps, so that loads run ahead across their ends.
     for turn in range(tl.cdiv(down * across - tl.program_id(0), tl.num_programs(0)) * parts * steps):
         if turn % (parts * steps) == 0:
@@ -80,10 +97,10 @@ def multiply(
         else:
             running = tl.dot(weights, inputs.T, running)
         if turn % steps == steps - 1:
-            node = running.to(tl.float32)
+            # Adding to zero also drops a zero's sign, which padding could change.
+            node = pair + running.to(tl.float32)
             if held > 0:
-                pair += node
-                node = pair
+                pair = node
             if held > 1:
                 if part % 2 == 1:
                     half += pair
@@ -93,16 +110,14 @@ def multiply(
                 level = 0
                 for up in tl.static_range(held, levels):
                     if part % (2 << up) == (2 << up) - 1:
-                        node += tl.load(waiting + (up - held) * (tile_rows * tile_columns))
+                        node = _add_from(waiting + (up - held) * node.numel, node)
                         level += 1
                 if part == parts - 1:
                     down_by, across_by = _locate(turn // (parts * steps), down, across)
                     at_row, at_column = down_by * tile_rows + row[None, :], across_by * tile_columns + column[:, None]
-                    _store(
-                        node + 0.0, bias, out, at_row, at_column, rows, columns
-                    )  # padding could change a zero's sign
+                    _store(node, bias, out, at_row, at_column, rows, columns)
                 else:
-                    tl.store(waiting + level * (tile_rows * tile_columns), node)
+                    _put_aside(waiting + level * node.numel, node)
                 if held == 1:
                     pair = tl.zeros_like(pair)
                 if held == 2:

@@ -57,7 +57,9 @@ def _mask(**arguments: Any) -> Any:
 
 def _round_rotations(module: nn.Module, arguments: tuple[Any, ...], keywords: Keywords) -> tuple[Any, Keywords]:
     if torch.compiler.is_compiling():
-        keywords["position_embeddings"] = tuple(one.as_subclass(layers.Factor) for one in keywords["position_embeddings"])
+        keywords["position_embeddings"] = tuple(
+            one.as_subclass(layers.Factor) for one in keywords["position_embeddings"]
+        )
     return arguments, keywords
 
 
