@@ -72,7 +72,7 @@ def llama(bench: Bench, name: str) -> Any:
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model("llama", num_hidden_layers=4, num_key_value_heads=8, **SHAPES[bench.device.type])
+    config: Any = AutoConfig.for_model("llama", num_hidden_layers=4, num_key_value_heads=8, **SHAPES[bench.device.type])
     torch.manual_seed(0)
     with bench.device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()

@@ -62,6 +62,11 @@ def test_whole_steps_are_timed(tmp_path):
     assert rows["decode_fused"]["yali"]["tokens_per_second"] > 0
 
 
+def test_the_invariant_layers_are_timed(tmp_path):
+    rows = only_run("invariance.py", tmp_path, "--steps", "mlp", "--tokens", 1, 3)["rows"]
+    assert [(row["step"], row["ratio"] > 0) for row in rows] == [("MLP of 1 tokens", True), ("MLP of 3 tokens", True)]
+
+
 def test_random_calls_are_checked_and_timed(tmp_path):
     rows = only_run("everyday.py", tmp_path, "--ranks", 3, "--random", 150)["random"]
     assert len(rows) == 150 and all(row["yali"]["us"] > 0 for row in rows)

@@ -1,9 +1,14 @@
 """Triton kernels whose order of summation follows from the shape of a row, and from nothing else."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
-Pointer = Integer = Float = Tile = tl.tensor
+Pointer: TypeAlias = tl.tensor
+Integer: TypeAlias = tl.tensor
+Float: TypeAlias = tl.tensor
+Tile: TypeAlias = tl.tensor
 
 
 @triton.jit
@@ -157,26 +162,11 @@ def normalise(x: Pointer, out: Pointer, eps: Float, width: tl.constexpr, block: 
     tl.store(out + at, row / tl.sqrt_rn(tl.sum(row * row) / width + tl.cast(eps, tl.float32)), column < width)
 
 
+_STRIDES = [f"{operand}_{along}" for operand in "qkv" for along in ("batch", "head", "token")]
+
+
 # One compiled kernel serves every length and stride, since another might lay a row's sums out differently.
-@triton.jit(
-    do_not_specialize=[
-        "queries",
-        "keys",
-        "heads",
-        "q_batch",
-        "q_head",
-        "q_token",
-        "k_batch",
-        "k_head",
-        "k_token",
-        "v_batch",
-        "v_head",
-        "v_token",
-        "mask",
-        "m_batch",
-        "m_token",
-    ]
-)
+@triton.jit(do_not_specialize=["queries", "keys", "heads", "mask", "m_batch", "m_token", *_STRIDES])
 def attend(
     query: Pointer,
     key: Pointer,

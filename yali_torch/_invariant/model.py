@@ -98,7 +98,7 @@ def _forward_for(model: Any, name: str, module: Any) -> Callable[..., Any] | Non
         styles.check_linear(module, cast(DTensor, weight).device_mesh.shape[-1] if is_row_parallel else 1)
         if replaced is not None and isinstance(weight, DTensor):  # by transformers' tensor parallelism
             return functools.partial(styles.forward, module, _layout_in_plan(model, name))
-        forward = functools.partial(styles.forward, module, None)
+        forward: Callable[..., Any] = functools.partial(styles.forward, module, None)
     elif kind.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
         forward = functools.partial(_norm, module)
     elif kind.endswith("RotaryEmbedding"):
