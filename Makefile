@@ -47,7 +47,7 @@ report:
 	$(BIN)/python tools/report.py $(ARGS)
 
 lint:
-	@$(PREPARE) ruff mypy matplotlib tqdm transformers
+	@$(PREPARE) ruff mypy matplotlib tqdm
 	$(BIN)/python -m ruff check
 	$(BIN)/python -m ruff format --check
 	$(BIN)/python -m mypy

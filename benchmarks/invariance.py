@@ -27,6 +27,7 @@ SHAPES = {
     "cpu": {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 8, "vocab_size": 64},
 }
 PROMPT, BATCH, CONTEXT = {"cuda": 2048, "cpu": 8}, {"cuda": 32, "cpu": 2}, {"cuda": 256, "cpu": 4}
+MODES = {"cuda": ["eager", "graph"], "cpu": ["eager"]}
 TARGET_ON_ONE_RANK = 0.85
 
 
@@ -62,7 +63,7 @@ def mlp(bench: Bench) -> list[dict[str, Any]]:
         torch.manual_seed(0)
         x = torch.randn(tokens, width, dtype=torch.bfloat16, device=bench.device)
         calls = {name: functools.partial(invariant if name == "yali" else usual, x) for name in bench.groups}
-        for mode in ["graph", "eager"] if bench.device.type == "cuda" else ["eager"]:
+        for mode in MODES[bench.device.type]:
             rows.append(compare(bench, f"MLP of {tokens} tokens", mode, calls, 1 if ranks > 1 else TARGET_ON_ONE_RANK))
     return rows
 
@@ -108,7 +109,7 @@ def model(bench: Bench) -> list[dict[str, Any]]:
             name: functools.partial(decode, llamas[name], caches[name]) for name in llamas
         },
     }
-    return [compare(bench, step, "graph" if kind == "cuda" else "eager", calls, 0) for step, calls in steps.items()]
+    return [compare(bench, step, mode, calls, 0) for step, calls in steps.items() for mode in MODES[kind]]
 
 
 def measure(bench: Bench) -> dict[str, Any]:

@@ -94,6 +94,7 @@ def _styles(rank, size, device):
     usual(x).backward(grad)
     linear = yali_torch.invariant_linear
     expected = linear(linear(x, *usual[0].parameters()).relu(), *usual[2].parameters())
+    assert not expected._is_view()
     mesh = init_device_mesh(device, (size,))
     for layout, is_compiled in ((None, False), (Shard(1), False), (Shard(1), True), (Shard(2), False)):
         plan = {

@@ -119,4 +119,6 @@ def invariant_linear(
     # Dispatching the operator takes longer than a small product.
     run = _operator if torch.compiler.is_compiling() or needs_gradient(x, weight, bias) else _linear
     out: Tensor = run(x.reshape(-1, x.shape[-1]), weight, bias, ranks, name, scatter_dim is not None and ranks > 1)
-    return out.view(*x.shape[0 if scatter_dim is None else 1 : -1], weight.shape[0])
+    # As in PyTorch's own, it is no view: changing one in place would lose FSDP2's hook on it.
+    out = torch.ops.aten._unsafe_view(out, [*x.shape[0 if scatter_dim is None else 1 : -1], weight.shape[0]])
+    return out

@@ -177,6 +177,8 @@ class GpuCollectivesAcross final : Steps, Monitored {
     });
   }
 
+  [[nodiscard]] bool overlaps() const override { return true; }
+
   void aside(int turn, const std::function<void()>& body) override {
     if (!side_) side_ = gpu_runtime->make_stream(gpu_.device);
     gpu_runtime->record(gpu_)->order(side_.get());

@@ -32,7 +32,8 @@ class Steps {
   /// The same with the partner's and this rank's sum, where there is one partner.
   [[nodiscard]] virtual bool can_add(DataType /*type*/) const { return false; }
   virtual void add_across(const std::byte* /*own*/, std::byte* /*out*/, std::size_t /*bytes*/) {}
-  /// The steps of body() may run beside later ones, until rejoin(). There are two turns.
+  /// Whether the steps of aside() run beside later ones, until rejoin(). There are two turns.
+  [[nodiscard]] virtual bool overlaps() const { return false; }
   virtual void aside(int /*turn*/, const std::function<void()>& body) { body(); }
   virtual void rejoin(int /*turn*/) {}
 
@@ -105,7 +106,7 @@ class Hierarchy {
     }
   }
 
-  /// In pieces, so that one crosses while the island reduces the next.
+  /// In pieces, if one can cross while the island reduces the next. Otherwise they would only add waits for the mates.
   void allreduce() {
     const int count = islands_.count();
     const int carriers = islands_.smallest();
@@ -113,8 +114,9 @@ class Hierarchy {
     const bool relays = !is_whole && count > 2 && call_.bytes() / carriers > kMostInOneHop;
     // A sum of two has only one order, so anyone may add it.
     const bool adds = count == 2 && call_.fingerprint.op == Op::kSum && steps_.can_add(call_.fingerprint.type);
-    const std::size_t box = adds ? kLongestAdded : scratch_for(2 * count);
-    const std::size_t step = box * carriers * (relays ? count : 1);
+    const std::size_t box = adds ? kLongestAdded : scratch_for(steps_.overlaps() ? 2 * count : count);
+    const std::size_t most_across = box * (relays ? count : 1);
+    const std::size_t step = std::max(most_across * carriers, steps_.overlaps() ? 0 : call_.bytes());
     const std::size_t pieces = divide_up(call_.bytes(), step);
     const auto slices_of = [&, this](std::size_t piece) {
       const std::size_t bytes = std::min(step, call_.bytes() - piece * step);
@@ -126,13 +128,19 @@ class Hierarchy {
         const std::vector<Range> slices = slices_of(piece);
         const Range mine{piece * step + slices[index_].offset, slices[index_].bytes};
         std::byte* slots = adds ? nullptr : steps_.scratch + turn * count * box;
-        std::byte* sum = relays || adds ? recv_ + mine.offset : slots + island_ * round_up(mine.bytes, kSlotUnit);
+        const bool is_in_slot = steps_.overlaps() && !relays && !adds;
+        std::byte* sum = is_in_slot ? slots + island_ * round_up(mine.bytes, kSlotUnit) : recv_ + mine.offset;
         if (mates_ > 1)
           among_mates(is_whole ? Collective::kAllreduce : Collective::kReduceScatter, slices, send_ + piece * step,
                       sum);
         const std::byte* own = mates_ > 1 ? sum : send_ + mine.offset;
         const auto across = [&, this] {
-          adds ? by_adding(own, mine) : relays ? in_two_hops(own, mine, slots, box) : in_one_hop(own, mine, slots);
+          for (std::size_t done = 0; done == 0 || done < mine.bytes; done += most_across) {
+            const Range part = mine.cut(done, most_across);
+            adds     ? by_adding(own + done, part)
+            : relays ? in_two_hops(own + done, part, slots, box)
+                     : in_one_hop(own + done, part, slots);
+          }
         };
         pieces > 1 ? steps_.aside(turn, across) : across();
       }
