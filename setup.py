@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from setuptools import Extension, setup
@@ -40,12 +41,23 @@ def choose_architectures() -> None:
     os.environ["TORCH_CUDA_ARCH_LIST"] = ";".join(f"{major}.0" for major in known if major >= 8) + "+PTX"
 
 
+def headers() -> dict[str, Any]:
+    return {
+        "include_dirs": [str(ROOT / "csrc/include")],
+        "depends": [str(path.relative_to(ROOT)) for path in ROOT.glob("csrc/**/*") if path.suffix in (".hpp", ".cuh")],
+    }
+
+
+def status_library() -> Extension:
+    flags = ["-std=c++20", "-O1", "-g0", "-fvisibility=hidden"]
+    return Extension("yali_torch.libyali_status", ["csrc/status/status.cpp"], extra_compile_args=flags, **headers())
+
+
 def extension() -> Extension:
     sources = ["csrc/torch/forks.cpp", "csrc/torch/module.cpp"]
     flags = ["-std=c++20", "-O3"]
     options = {
-        "include_dirs": [str(ROOT / "csrc/include")],
-        "depends": [str(path.relative_to(ROOT)) for path in ROOT.glob("csrc/**/*") if path.suffix in (".hpp", ".cuh")],
+        **headers(),
         "extra_compile_args": {
             "cxx": [*flags, "-g0", "-fvisibility=hidden"],
             "nvcc": [*flags, "--threads=0", "-Xcompiler=-fvisibility=hidden"],
@@ -80,4 +92,4 @@ if tuple(int(part) for part in torch.__version__.split(".")[:2]) < OLDEST_TORCH:
     sys.exit(f"Yali needs PyTorch {OLDEST_TORCH[0]}.{OLDEST_TORCH[1]} or newer, and this is {torch.__version__}")
 
 WHY_NO_CUDA = why_no_cuda()
-setup(version=version(), ext_modules=[extension()], cmdclass={"build_ext": BuildAndRecord})
+setup(version=version(), ext_modules=[extension(), status_library()], cmdclass={"build_ext": BuildAndRecord})

@@ -33,6 +33,6 @@ class ForAnyPython(bdist_wheel):  # type: ignore[misc, unused-ignore]
 
 setup(
     version=(ROOT / "csrc/include/yali/core/version.hpp").read_text(encoding="utf-8").split('"')[1],
-    ext_modules=[Extension(f"yali_nccl.libyali_{name}", []) for name in ("preload", "engine")],
+    ext_modules=[Extension(f"yali_nccl.libyali_{name}", []) for name in ("preload", "engine", "status")],
     cmdclass={"build_ext": BuildWithCMake, "bdist_wheel": ForAnyPython},
 )

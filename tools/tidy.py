@@ -23,7 +23,11 @@ def units() -> list[list[Path]]:
     on_gpu += sorted(ROOT.glob("tests/cpp/fake_cuda/*.cpp"))
     on_gpu.insert(0, ROOT / "csrc/nccl/engine.cpp")
     together = [[path for path in backend if path != forks], [*on_host, ROOT / "tests/cpp/mpi_main.cpp"], on_gpu]
-    together += [sorted(ROOT.glob("tests/cpp/nccl/*.cpp")), [ROOT / "csrc/nccl/preload.cpp"]]
+    together += [
+        sorted(ROOT.glob("tests/cpp/nccl/*.cpp")),
+        [ROOT / "csrc/nccl/preload.cpp"],
+        [ROOT / "csrc/status/status.cpp"],
+    ]
     others = [path for folder in ("tests/cpp", "examples", "benchmarks") for path in ROOT.glob(f"{folder}/*.cpp")]
     return together + [[path] for path in [forks, *others] if not any(path in unit for unit in together)]
 

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from yali_torch import _doctor
+from yali_torch import _doctor, _status
 from yali_torch._doctor.checks import examine
 from yali_torch._doctor.output import add_options, print_findings
 
@@ -13,7 +13,12 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     doctor = commands.add_parser("doctor", help="check the installation and this machine", description=_doctor.__doc__)
     add_options(doctor)
+    _status.add_options(
+        commands.add_parser("status", help="show who holds a running job up", description=_status.__doc__)
+    )
     arguments = parser.parse_args()
+    if arguments.command == "status":
+        return _status.print_status(arguments.json, arguments.watch)
     return print_findings(examine(arguments.timeout), arguments.json)
 
 

@@ -33,4 +33,10 @@ target_link_libraries(yali_engine PRIVATE yali::yali CUDA::cudart_static)
 target_link_options(yali_engine PRIVATE -static-libstdc++
                     LINKER:--gc-sections,--no-undefined,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/engine.map)
 
-install(TARGETS yali_preload yali_engine LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT nccl)
+# For `yali status`, which must start at once.
+add_library(yali_status MODULE ../status/status.cpp)
+target_compile_options(yali_status PRIVATE -O1 -fvisibility=hidden)
+target_link_libraries(yali_status PRIVATE yali::yali)
+target_link_options(yali_status PRIVATE -static-libstdc++ LINKER:--gc-sections,--no-undefined,--exclude-libs,ALL)
+
+install(TARGETS yali_preload yali_engine yali_status LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT nccl)

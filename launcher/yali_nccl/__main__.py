@@ -8,7 +8,7 @@ import signal
 import sys
 from importlib.metadata import version
 
-from yali_nccl import doctor, environment
+from yali_nccl import doctor, environment, status
 from yali_nccl.doctor.checks import examine
 from yali_nccl.doctor.output import add_options, print_findings
 
@@ -43,7 +43,12 @@ def main() -> int:
     add_options(
         commands.add_parser("doctor", help="check the installation and this machine", description=doctor.__doc__)
     )
+    status.add_options(
+        commands.add_parser("status", help="show who holds a running job up", description=status.__doc__)
+    )
     arguments = parser.parse_args()
+    if arguments.action == "status":
+        return status.print_status(arguments.json, arguments.watch)
     if arguments.action == "doctor":
         return print_findings(examine(arguments.timeout), arguments.json)
     try:

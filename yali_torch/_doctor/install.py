@@ -8,7 +8,7 @@ from yali_torch._doctor.finding import Facts, Finding
 from yali_torch._rebuild import REBUILD
 
 _KNOWN = ["YALI_ZERO_COPY_MB", "YALI_MAX_BLOCKS", "YALI_CPU_THREADS", "YALI_ISLAND", "YALI_TRANSPORT", "YALI_LOG"]
-_KNOWN += ["YALI_FIXED_ORDER", "YALI_ON_FAILURE", "YALI_TIMEOUT"]
+_KNOWN += ["YALI_FIXED_ORDER", "YALI_ON_FAILURE", "YALI_TIMEOUT", "YALI_WARN_AFTER"]
 # Only these go into a bug report: the rest of the environment may hold secrets.
 _REPORTED = ("YALI_", "NCCL_", "GLOO_", "CUDA_VISIBLE_DEVICES", "CUDA_MPS_", "PYTORCH_ALLOC_", "PYTORCH_CUDA_ALLOC_")
 

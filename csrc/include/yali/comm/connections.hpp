@@ -45,10 +45,12 @@ class Connections {
             Nccl::copy(setup.options.nccl_config),
             std::move(setup.borrow)} {
     health.add(messenger);
+    health.watchdog().each_round(LongWaits(health.page(), std::chrono::seconds(host_island.config().warn_after)));
     if (topology.islands.count() == 1) {
       everyone_ = rendezvous_of(host_island);
       return;
     }
+    everyone_.report_wait = report_waits_to(health.page());
     everyone_.is_interrupted = [this] { return health.is_interrupted(); };
     everyone_.find_obstacle = [this, find_exited = everyone_.find_obstacle](const Rendezvous::Round& round) {
       const std::optional<Failure> failure = health.failure();
@@ -165,10 +167,10 @@ class Connections {
     const Islands::Members& mates = topology.islands.mates_of(topology.rank);
     std::unique_ptr<Health> started;
     everyone_.all_succeed("status page", timeout, [&] {
-      const std::size_t bytes = StatusPage::bytes(mates.size());
-      started =
-          std::make_unique<Health>(topology.map(mates[0], topology.ranks.at(mates[0]).status_page, bytes, {{0, bytes}}),
-                                   topology.islands.index_of(topology.rank), mates, parent.differing_ranks());
+      const std::size_t bytes = status::bytes(mates.size());
+      started = std::make_unique<Health>(
+          topology.map(mates[0], topology.ranks.at(mates[0]).status_page, bytes, {{0, bytes}}),
+          topology.islands.index_of(topology.rank), mates, topology.size(), parent.differing_ranks());
     });
     return started;
   }

@@ -77,6 +77,7 @@ class Router {
 
   void run(std::span<const Transfer> transfers, Gpu gpu, Timeout timeout) {
     const std::lock_guard lock(gpu_messages_);
+    health_.page().note_activity();
     health_.guard([&] {
       GpuMessenger* messenger =
           uses_kernels() && topology_.gpu_islands.count() == 1 ? &connections_.gpu_messenger(gpu.device) : nullptr;
@@ -91,6 +92,7 @@ class Router {
   /// Host messages, as Messenger takes them.
   void post(std::span<const Transfer> transfers, Deadline deadline, Done done) {
     cpu_message_count_ += transfers.size();
+    health_.page().note_activity();
     connections_.messenger.post(transfers, std::move(deadline), std::move(done));
   }
 

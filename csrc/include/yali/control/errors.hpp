@@ -125,9 +125,9 @@ inline std::string describe(const Failure& failure) {
   std::string text = failure.quoted.empty() ? wording::what_happened(failure) : failure.quoted;
   for (const LastCalls& last : failure.last_calls)
     text += (&last == failure.last_calls.data() ? ". The last collectives: " : "; ") + wording::last_calls(last);
-  if (failure.parent_ranks.empty()) return text;
-  return text + " [ranks are counted within the group, which is " + list_ranks(failure.parent_ranks) +
-         " of its parent]";
+  if (!failure.parent_ranks.empty())
+    text += " [ranks are counted within the group, which is " + list_ranks(failure.parent_ranks) + " of its parent]";
+  return failure.diagnosis.empty() ? text : text + ". In the whole job, " + failure.diagnosis;
 }
 
 /// One of the public exceptions, which keeps the value that it was made from.

@@ -66,6 +66,7 @@ struct Failure {
   std::string quoted = {};    // stands for all of the above, where the words are another library's
   bool is_complete = false;   // Health has added the rest
   std::vector<LastCalls> last_calls = {};
+  std::string diagnosis = {};          // of the whole job, at a timeout
   std::vector<int> parent_ranks = {};  // of each rank, unless they are the same
 
   /// For other processes of the same version.
@@ -106,7 +107,7 @@ struct Failure {
     [&](auto&... fields) { (visit(fields), ...); }(
         of.kind, of.rank, of.action.type, of.action.call, of.action.envelope.tag, of.timeout, of.witness, of.calls,
         of.peers_tag, of.departure, of.is_across, of.is_in_parent, of.is_complete, of.peers, of.last_calls,
-        of.action.envelope.purpose, of.cause, of.quoted, of.parent_ranks);
+        of.action.envelope.purpose, of.cause, of.quoted, of.parent_ranks, of.diagnosis);
   }
 };
 

@@ -6,6 +6,7 @@
 
 #include <array>
 
+#include "yali/control/diagnosis.hpp"
 #include "yali/control/error_state.hpp"
 #include "yali/control/held_streams.hpp"
 #include "yali/control/watchdog.hpp"
@@ -41,8 +42,10 @@ class Health {
   enum class Loss { kNothing, kResult, kGpuResult };
 
   /// `names` are the group's numbers of the ranks that share the page, of which this is number `index`.
-  Health(HostMapping page, int index, std::vector<int> names, std::vector<int> parent_ranks)
-      : rank_(names[index]), page_(std::move(page), index, std::move(names)), parent_ranks_(std::move(parent_ranks)) {
+  Health(HostMapping page, int index, std::vector<int> names, int group_size, std::vector<int> parent_ranks)
+      : rank_(names[index]),
+        page_(std::move(page), index, std::move(names), group_size),
+        parent_ranks_(std::move(parent_ranks)) {
     watchdog_.each_round([this] { watch(); });
   }
 
@@ -147,7 +150,11 @@ class Health {
     const bool follows = has_lost_mates || (failure.kind == Kind::kAbort && failure.cause.empty());
     if (std::optional<Failure> first = follows ? page_.first_failure() : std::nullopt) return *first;
     if (has_lost_mates) page_.blame(failure);
-    if (failure.kind == Kind::kTimeout) failure.last_calls = page_.last_calls();
+    if (failure.kind == Kind::kTimeout) {
+      failure.last_calls = page_.last_calls();
+      const Job job = find_own_job();
+      failure.diagnosis = Diagnosis(job).line();
+    }
     failure.parent_ranks = parent_ranks_;
     failure.is_complete = true;
     return failure;

@@ -46,6 +46,18 @@ class Island {
     return topology_.map(names_[rank], handle, bytes, allocated);
   }
 
+  /// Passes on to the status page what a lane has said of its wait since the last time.
+  void report_wait(Wait::Source source, LongWait& said) const {
+    const std::uint64_t awaited = std::atomic_ref(said.awaited).exchange(0);
+    if (awaited == 0) return;
+    const CallHeader call{{std::atomic_ref(said.call[0]).load(), std::atomic_ref(said.call[1]).load()}};
+    const Action action = source == Wait::Source::kGpuMessage
+                              ? Action(Transfer{call.words[1] != 0, 0, {}, nullptr, call.words[0]})
+                              : Action(bits_as<Fingerprint>(call));
+    health_.page().note_wait(source, action, ranks_of(awaited, names_),
+                             Timeout(std::atomic_ref(said.waited_ns).load()));
+  }
+
   /// One rank of the island prints it, unless its process has given such a warning before.
   void warn(Warning warning, const std::string& text) const {
     if (ProcessState::get().is_new(warning) && health_.page().is_new(warning)) log_line("warning: " + text);

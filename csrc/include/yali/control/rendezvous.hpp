@@ -57,6 +57,8 @@ class Rendezvous {
   std::function<std::optional<Failure>(const Round&)> find_obstacle = [](const Round& /*round*/) {
     return std::nullopt;
   };
+  /// Called again and again while a round waits.
+  std::function<void(const Round&)> report_wait = [](const Round& /*round*/) {};
   std::function<bool()> is_interrupted = [] { return ProcessState::get().is_interrupted(); };
 
   [[nodiscard]] int rank() const { return rank_; }
@@ -215,6 +217,7 @@ class Rendezvous {
       const std::size_t arrived = std::erase_if(missing, [&](int rank) { return round.messages[rank].has_value(); });
       round.missing = named(missing);
       if (round.missing.empty()) return std::move(round.messages);
+      report_wait(round);
       if (obstacle && arrived == 0) raise(*obstacle);
       if (round.waited >= kInterruptAfter && is_interrupted()) raise(aborted(round.rank, Action::setup(topic)));
       if (round.waited >= timeout)

@@ -1,38 +1,31 @@
-// A page that all ranks of an island share: who is still there, what each called last, and the first failure.
+// A page that all ranks of an island share: who is still there, what each called last, whom it waits for, and the first
+// failure. Other processes of the user may read it too; see survey.hpp.
 //
 // A rank's watchdog thread holds a robust mutex on it. The kernel releases that as soon as the process dies,
 // however it dies, and before the slow business of freeing its memory.
 #pragma once
 
-#include <pthread.h>
-
-#include <atomic>
-#include <charconv>
-#include <exception>
-#include <optional>
-#include <vector>
-
-#include "yali/control/failure.hpp"
 #include "yali/control/process_state.hpp"
-#include "yali/os/shared_memory.hpp"
-#include "yali/protocol/header.hpp"
+#include "yali/control/status_layout.hpp"
 
 namespace yali::detail {
 
 class StatusPage {
  public:
-  /// Only the entries of ranks that exist take memory.
-  static constexpr std::size_t bytes(std::size_t ranks) {
-    return sizeof(Page) - (kMaxHostRanks - ranks) * sizeof(Entry);
-  }
-
   /// `names` are the ranks' numbers in the group.
-  StatusPage(HostMapping mapping, int rank, std::vector<int> names)
+  StatusPage(HostMapping mapping, int rank, std::vector<int> names, int group_size)
       : mapping_(std::move(mapping)),
-        page_(*reinterpret_cast<Page*>(mapping_.get())),
+        page_(*reinterpret_cast<status::Page*>(mapping_.get())),
         rank_(rank),
         ranks_(static_cast<int>(names.size())),
-        names_(std::move(names)) {}
+        names_(std::move(names)) {
+    mine().name = names_[rank];
+    mine().pid = getpid();
+    mine().called_at = now();
+    if (rank != 0) return;
+    page_.head = {0, ranks_, group_size, now()};
+    std::atomic_ref(page_.head.format).store(status::format());
+  }
 
   // These three are for one thread.
 
@@ -50,6 +43,7 @@ class StatusPage {
 
   void look_around() {
     mine().heartbeat = now();
+    if (is_active_.exchange(false, std::memory_order_relaxed)) mine().called_at = now();
     for (int peer = 0; peer < ranks_; ++peer) {
       Entry& entry = page_.ranks[peer];
       if (State state = entry.state; state == State::kPresent && peer != rank_) {
@@ -120,15 +114,46 @@ class StatusPage {
 
   /// One thread at a time for each type of device.
   void note_call(const Fingerprint& call, bool on_gpu) {
-    LastCall& last = mine().last[on_gpu ? 1 : 0];
-    const auto header = bits_as<CallHeader>(call);
-    for (const int word : {0, 1}) last.words[word].store(header.words[word], std::memory_order_relaxed);
+    status::LastCall& last = mine().last[on_gpu ? 1 : 0];
+    last.call.write(call);
     last.count.store(last.count.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+    note_activity();
+  }
+
+  /// The watchdog adds the time, so that a call reads no clock.
+  void note_activity() { is_active_.store(true, std::memory_order_relaxed); }
+
+  /// Any thread, again and again while the wait lasts. A short one is left out. `awaited` have the group's numbers.
+  void note_wait(Wait::Source source, const Action& action, const std::vector<int>& awaited, Timeout waited) const {
+    if (awaited.empty() || waited < Timeout(kShownAfterNs)) return;
+    Entry& entry = page_.ranks[rank_];
+    status::WaitSlot& slot = entry.waits[static_cast<int>(source)];
+    const std::int64_t since = now() - waited.count();
+    // The start of one wait must not jitter, since the ranks go by it to choose who warns.
+    if (now() - slot.seen_at > status::kLapse.count() || std::abs(since - slot.since) > status::kLapse.count())
+      slot.since = since;
+    std::uint64_t mates = 0;
+    int far = kNobody;
+    for (const int name : awaited) {
+      mates |= bit_of(name);
+      if (bit_of(name) == 0) far = name;
+    }
+    slot.mates = mates;
+    slot.far = far;
+    slot.type = action.type;
+    slot.call.write(action.call);
+    entry.called_at = slot.seen_at = now();
+  }
+
+  /// The start of this rank's oldest wait.
+  [[nodiscard]] std::optional<Timeout> waiting_since() const {
+    const std::vector<Wait> waits = status::waits_of(page_.ranks[rank_], {page_.ranks, names_.size()});
+    return waits.empty() ? std::nullopt : std::optional(std::ranges::min(waits, {}, &Wait::since).since);
   }
 
   /// For ranks whose GPUs are several islands; see net/roll_call.hpp. One thread at a time. A long one is dropped.
   void post_note(std::string_view text) {
-    Slate& note = mine().note;
+    status::Slate& note = mine().note;
     if (text.size() > std::size(note.bytes)) return;
     ++note.version;
     note.length = text.size();
@@ -137,7 +162,7 @@ class StatusPage {
   }
 
   [[nodiscard]] std::optional<std::string> read_note(int rank) const {
-    const Slate& note = page_.ranks[rank].note;
+    const status::Slate& note = page_.ranks[rank].note;
     const std::uint64_t version = note.version;
     const std::string text(note.bytes, note.bytes + note.length);
     return version != 0 && version % 2 == 0 && version == note.version ? std::optional(text) : std::nullopt;
@@ -175,79 +200,26 @@ class StatusPage {
   }
 
   [[nodiscard]] std::vector<LastCalls> last_calls() const {
-    constexpr Timeout kSilence = std::chrono::milliseconds(500);
-    std::vector<LastCalls> all;
-    for (int rank = 0; rank < ranks_; ++rank) {
-      const Entry& entry = page_.ranks[rank];
-      const auto call = [&](int side) {
-        return bits_as<Fingerprint>(CallHeader{{entry.last[side].words[0], entry.last[side].words[1]}});
-      };
-      const bool is_silent = entry.state == State::kPresent && Timeout(now() - entry.heartbeat) > kSilence;
-      all.push_back({names_[rank], is_silent, {entry.last[0].count, entry.last[1].count}, {call(0), call(1)}});
-    }
+    std::vector<LastCalls> all(ranks_);
+    std::ranges::transform(std::span(page_.ranks, ranks_), all.begin(), status::last_calls_of);
     return all;
   }
 
  private:
-  enum class State : std::uint32_t { kAbsent, kPresent, kLeft, kDead };
+  using Entry = status::Entry;
+  using State = status::State;
 
-  /// Written once. Longer messages are cut.
-  template <std::size_t kLength>
-  class Text {
-   public:
-    void write(const std::string& message) {
-      if (claimed_.load() || claimed_.exchange(true)) return;
-      length_ = message.copy(bytes_, kLength);
-    }
-
-    [[nodiscard]] std::optional<std::string_view> read() const {
-      return length_ != 0 ? std::optional(std::string_view(bytes_, length_)) : std::nullopt;
-    }
-
-   private:
-    std::atomic<bool> claimed_;
-    std::atomic<std::size_t> length_;
-    char bytes_[kLength];
-  };
-
-  struct Slate {
-    std::atomic<std::uint64_t> version;  // odd while it is being written
-    std::atomic<std::size_t> length;
-    std::atomic<char> bytes[1500];
-  };
-
-  struct alignas(kLine) LastCall {
-    std::atomic<std::uint64_t> count;
-    std::atomic<std::uint64_t> words[2];
-  };
-
-  struct Entry {
-    pthread_mutex_t held;
-    std::atomic<State> state;
-    std::atomic<bool> may_launch;
-    std::atomic<std::uint64_t> asking_to_pair;
-    std::atomic<std::int64_t> heartbeat;
-    Text<320> error;
-    Slate note;
-    LastCall last[2];  // on the host and on the GPU
-  };
-
-  struct Page {
-    std::atomic<std::uint32_t> warning;
-    Text<8000> failure;
-    Entry ranks[kMaxHostRanks];
-  };
-
-  static std::int64_t now() { return Timeout(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+  static std::int64_t now() { return status::now(); }
   Entry& mine() { return page_.ranks[rank_]; }
 
   HostMapping mapping_;
-  Page& page_;  // zeroed by the kernel
+  status::Page& page_;  // zeroed by the kernel
   int rank_;
   int ranks_;
   std::vector<int> names_;
 
   std::atomic<std::uint64_t> gone_ = 0;
+  std::atomic<bool> is_active_ = false;
 };
 
 }  // namespace yali::detail

@@ -28,6 +28,7 @@ struct Config {
   Transport transport = Transport::kAuto;
   bool fixed_order = false;  // for GPU reductions across islands too
 
+  std::uint32_t warn_after = 60;  // seconds of a wait; 0 for never
   bool logs_info = false;
   bool holds_on_failure = true;  // a failed GPU call holds its stream
   std::array<char, 256> island_label{};
@@ -78,6 +79,7 @@ inline Config read_config() {
   for (const auto& [name, value, least] : kNumbers) config.*value = read_number(name, least, config.*value);
   constexpr std::string_view kLevels[] = {"warn", "info"};
   config.transport = static_cast<Transport>(read_choice("YALI_TRANSPORT", kTransports));
+  config.warn_after = read_number("YALI_WARN_AFTER", 0, config.warn_after);
   config.logs_info = read_choice("YALI_LOG", kLevels) != 0;
   constexpr std::string_view kSwitch[] = {"0", "1"};
   config.fixed_order = read_choice("YALI_FIXED_ORDER", kSwitch) != 0;

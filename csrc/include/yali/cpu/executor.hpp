@@ -47,7 +47,11 @@ class Executor final : public Monitored {
   /// Any thread.
   [[nodiscard]] Usage usage() const { return counter_.usage(workspaces_.setting.layout, direct_calls_); }
 
-  void update() override { mailbox_.flags.update(island_.health().page().gone(), island_.health().is_interrupted()); }
+  void update() override {
+    mailbox_.flags.update(island_.health().page().gone(), island_.health().is_interrupted());
+    island_.report_wait(Wait::Source::kCpuCall, mailbox_.flags.long_wait);
+  }
+
   void stop() override { mailbox_.flags.request_abort(); }
 
   void notify_peers() override {

@@ -229,6 +229,8 @@ class Messenger final : public Monitored {
     far_.review();
     std::erase_if(outboxes_, [this](const auto& outbox) { return is_lost(outbox.first); });
     Timeout longest{};
+    Action oldest;
+    std::set<int> awaited;
     for (auto next = pending_.begin(); next != pending_.end();) {
       const auto entry = next++;
       const Batch& batch = *entry->batch;
@@ -240,10 +242,16 @@ class Messenger final : public Monitored {
         if (health_.interrupts(*waited)) raise(aborted(health_.rank()));
         if (*waited >= batch.deadline.timeout)
           raise(timed_out(health_.rank(), transfer, {transfer.peer}, batch.deadline.timeout));
-        longest = std::max(longest, *waited);
+        if (*waited >= Timeout(kShownAfterNs)) awaited.insert(transfer.peer);
+        if (*waited <= longest) continue;
+        longest = *waited;
+        oldest = transfer.envelope.purpose == describe(Fingerprint{}) ? Action(Fingerprint{}) : Action(transfer);
       }
     }
     longest_wait_ = longest;
+    if (awaited.erase(kAnyPeer) != 0) awaited.insert(island_.names().begin(), island_.names().end());
+    awaited.erase(health_.rank());
+    health_.page().note_wait(Wait::Source::kCpuMessage, oldest, {awaited.begin(), awaited.end()}, longest);
   }
 
   [[nodiscard]] bool is_lost(int peer) const {

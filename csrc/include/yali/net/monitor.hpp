@@ -206,6 +206,7 @@ class Monitor final : public Monitored {
   std::optional<Failure> check_exchange(Clock::time_point now) {
     if (!exchange_) return std::nullopt;
     const Timeout waited = now - exchange_->deadline.start;
+    health_.page().note_wait(Wait::Source::kCpuAcross, exchange_->call, {awaited_}, waited);
     if (health_.interrupts(waited)) return aborted(rank_);
     if (waited < exchange_->deadline.timeout + kGraceAcross) return std::nullopt;
     Failure failure = timed_out(rank_, exchange_->call, {awaited_}, exchange_->deadline.timeout);
@@ -238,12 +239,13 @@ class Monitor final : public Monitored {
     if (call == nullptr || waited < kLongWait) return std::nullopt;
     status.waited = std::max(status.waited, waited);
     status.is_collective_waiting = status.is_collective_waiting || !line.peer;
+    const std::vector<int> absent = line.peer ? std::vector{*line.peer} : roll_call_.absent(call->number, now);
+    health_.page().note_wait(Wait::Source::kGpuAcross, call->action, absent, waited);
     if (health_.interrupts(waited)) {
       health_.abort();
     } else if (const Timeout overdue = waited - call->timeout; overdue >= Timeout()) {
       if (line.peer) return timed_out(rank_, call->action, {*line.peer}, call->timeout);
       status.overdue = overdue;
-      const std::vector<int> absent = roll_call_.absent(call->number, now);
       if (overdue >= (absent.empty() ? 2 * kGraceAcross : kRoundTrip))
         return timed_out(rank_, call->action, absent, call->timeout);
     }

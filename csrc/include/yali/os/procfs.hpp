@@ -32,6 +32,12 @@ inline bool has_exited(pid_t process) {
   return !std::filesystem::exists(folder, error) && !error;  // it may be this process that is out of descriptors
 }
 
+/// By a signal or a debugger.
+inline bool is_stopped(pid_t process) {
+  const std::vector<std::string> fields = read_task(join("/proc/", process));
+  return !fields.empty() && (fields[0] == "T" || fields[0] == "t");
+}
+
 /// This process's other threads that are on a core or waiting for one.
 inline std::set<std::string> running_threads() {
   std::set<std::string> threads;

@@ -74,6 +74,8 @@ using HostMapping = std::unique_ptr<std::byte, Unmap>;
 /// Zeroed memory. Peers can map it while this object lives, and their mappings keep it alive afterwards.
 class SharedMemory {
  public:
+  static constexpr const char* kPrefix = "yali-";
+
   struct Handle {
     int descriptor;
     std::uint64_t token;  // part of the memfd's name: a pid from another PID namespace may be a stranger's here
@@ -109,7 +111,7 @@ class SharedMemory {
   }
 
  private:
-  static std::string name(std::uint64_t token) { return join("yali-", token); }
+  static std::string name(std::uint64_t token) { return join(kPrefix, token); }
 
   /// Reserving the pages makes a shortage an error here, and not a SIGBUS later.
   static void allocate(const Descriptor& file, Range range) {

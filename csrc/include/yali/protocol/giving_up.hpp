@@ -108,6 +108,8 @@ YALI_SHARED bool gives_up(const Link& link, const WaitState& wait) {
       YALI_ROLLED
       while ((lost & rank_bit(notice.other)) == 0) ++notice.other;
     } else {
+      const auto own = bits_as<CallHeader>(link.task->fingerprint);
+      link.local->mailbox->flags.long_wait.write<Memory>(missing, wait.waited_ns, own.words[0], own.words[1]);
       return false;
     }
   }

@@ -38,6 +38,25 @@ struct Report {
   Fingerprint mismatch[2];  // the witness's call and the other's; under kCounts, the bytes expected and sent
 };
 
+/// From here on a wait shows in `yali status`. A shorter one writes nothing.
+inline constexpr std::uint64_t kShownAfterNs = 100'000'000;
+
+/// Lanes write it again and again while a wait lasts, and the host clears `awaited`.
+struct LongWait {
+  std::uint64_t awaited;  // a bit for each rank
+  std::uint64_t waited_ns;
+  std::uint64_t call[2];  // a fingerprint, or a message's bytes and whether it is being sent
+
+  template <class Memory>
+  YALI_SHARED void write(std::uint64_t ranks, std::uint64_t nanoseconds, std::uint64_t first, std::uint64_t second) {
+    if (nanoseconds < kShownAfterNs) return;
+    Memory::store(call[0], first);
+    Memory::store(call[1], second);
+    Memory::store(waited_ns, nanoseconds);
+    Memory::store(awaited, ranks);
+  }
+};
+
 /// What a host tells its waiting lanes.
 struct HostFlags {
   std::uint64_t abort;
@@ -51,6 +70,7 @@ struct HostFlags {
   std::uint64_t waiting;         // set again and again while a wait lasts
   std::uint64_t holding;         // a failed call has not ended
   std::uint64_t awaiting_peers;  // set again and again while it cannot end, even if released; see await_peers()
+  LongWait long_wait;            // from CPU lanes too
 
   void request_abort() { std::atomic_ref(abort).store(1, std::memory_order_relaxed); }
 

@@ -120,10 +120,12 @@ YALI_SHARED bool check_message_wait(const MessageBatch& batch, const Label& labe
   using Memory = typename Warp::Memory;
   HostFlags& flags = batch.mailbox->flags;
   Memory::store(flags.waiting, 1);
-  const Cause cause = is_aborted<Memory>(flags, waited_ns)                ? Cause::kAbort
-                      : (gone & rank_bit(Warp::channel(batch).peer)) != 0 ? Cause::kGone
-                      : waited_ns >= batch.timeout_ns                     ? Cause::kTimeout
-                                                                          : Cause::kNone;
+  const MessageBatch::Channel& channel = Warp::channel(batch);
+  flags.long_wait.write<Memory>(rank_bit(channel.peer), waited_ns, label.bytes, channel.sends ? 1 : 0);
+  const Cause cause = is_aborted<Memory>(flags, waited_ns)   ? Cause::kAbort
+                      : (gone & rank_bit(channel.peer)) != 0 ? Cause::kGone
+                      : waited_ns >= batch.timeout_ns        ? Cause::kTimeout
+                                                             : Cause::kNone;
   if (cause != Cause::kNone) report_message<Warp>(batch, cause, label, {});
   return Memory::load(*batch.failed) == 0;
 }

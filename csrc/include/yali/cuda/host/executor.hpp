@@ -66,7 +66,7 @@ class Executor final : public GpuExecutor {
   std::optional<Failure> poll() override { return failure_in(mailbox(), island_.rank(), island_.names()); }
   bool has_lost_result() override { return std::atomic_ref(mailbox().flags.holding).load() != 0; }
   [[nodiscard]] const std::uint64_t* failure_flag() const override { return &connection_.resources->mailbox->filled; }
-  void update() override { update_flags(mailbox().flags, island_); }
+  void update() override { update_flags(mailbox().flags, island_, Wait::Source::kGpuCall); }
   void stop() override { mailbox().flags.request_abort(); }
 
   /// Soon, and beside any running call.

@@ -93,7 +93,7 @@ class DeviceMessenger final : public GpuMessenger {
   void stop() override { resources_->mailbox->flags.request_abort(); }
 
   void update() override {
-    update_flags(resources_->mailbox->flags, island_);
+    update_flags(resources_->mailbox->flags, island_, Wait::Source::kGpuMessage);
     // A rank that fails leaves its notices only where collectives look.
     if (island_.health().page().first_failure()) stop();
   }

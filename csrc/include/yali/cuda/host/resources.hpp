@@ -40,8 +40,9 @@ bool is_unleased(const std::shared_ptr<Resources>& resources) {
   return resources.use_count() == 1;
 }
 
-/// Passes on to the kernels what the watchdog has seen.
-inline void update_flags(HostFlags& flags, const Island& island) {
+/// Passes on to the kernels what the watchdog has seen, and to the status page whom they wait for.
+inline void update_flags(HostFlags& flags, const Island& island, Wait::Source source) {
+  island.report_wait(source, flags.long_wait);
   Health& health = island.health();
   flags.update(island.own_bits(health.page().gone_from_gpu()), health.watchdog().is_interrupted());
 }
