@@ -11,7 +11,7 @@ def losses(result):
 
 
 def test_training_converges_follows_one_process_and_repeats_exactly(device):
-    arguments = [EXAMPLE, "--device", device, "--steps", 40]
+    arguments = [EXAMPLE, "--device", device, "--steps", 40, "--batch", 8]
     first, second = (torchrun(4 if device == "cuda" else 2, *arguments) for _ in range(2))
     assert "ranks over yali" in first.stdout and "checksum" in first.stdout
     assert losses(first)[-1] < losses(first)[0] / 2

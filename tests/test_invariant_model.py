@@ -81,6 +81,12 @@ def _logits(rank, size, device, folder, dtype):
     return logits_in_each_way(model), logits_in_each_way(yali_torch.make_invariant(model))
 
 
+@torch.no_grad()
+def _exact_logits(rank, size, device, folder, dtype):
+    model = load(folder, 1, dtype).double()
+    return model(texts()[7:8, 3 : 3 + LENGTH]).logits[0].cpu().numpy()
+
+
 def run(ranks, size, body, *arguments):
     environment = [{"LOCAL_RANK": str(rank % max(1, torch.cuda.device_count()))} for rank in range(size)]
     return ranks.run(size, body, DEVICE, *arguments, timeout=PATIENCE, environment=environment)
@@ -94,7 +100,8 @@ def test_logits_depend_on_neither_the_ranks_nor_the_batch(ranks, tmp_path, kind,
     run(ranks, SIZES[0], _save, kind, tmp_path)
     results = {size: run(ranks, size, _logits, tmp_path, dtype) for size in SIZES}
     usual, invariant = (ways["alone"] for ways in results[1][0])
-    assert abs(invariant - usual).mean() < 8 * torch.finfo(dtype).eps * abs(usual).mean()
+    (exact,) = run(ranks, 1, _exact_logits, tmp_path, dtype)
+    assert abs(invariant - exact).mean() < 1.25 * abs(usual - exact).mean()
     for size, of_ranks in results.items():
         for _, ways in of_ranks:
             assert [way for way, logits in ways.items() if logits.tobytes() != invariant.tobytes()] == [], size
@@ -139,7 +146,7 @@ def _compiled(rank, size, device, folder):
 
 def test_compiled_and_replayed_logits_are_the_eager_ones(ranks, tmp_path):
     run(ranks, 1, _save, "llama", tmp_path)
-    run(ranks, 2, _compiled, tmp_path)
+    run(ranks, 2 if DEVICE == "cuda" else 1, _compiled, tmp_path)  # each rank compiles for itself
 
 
 def _refusals(rank, size, device):

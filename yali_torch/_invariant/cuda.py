@@ -19,7 +19,6 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     per_sm: int  # how many fit on one
-    held: int = 2  # levels of the tree for which the registers have room
     by_tma: bool = False
 
 
@@ -38,23 +37,17 @@ def _aligned(tensor: Tensor) -> Tensor:
     return tensor if tensor.data_ptr() % 16 == 0 else tensor.clone()
 
 
-def choose_tiles(rows: int, length: int, dtype: torch.dtype) -> Tiles:
-    """For parts of that length."""
+def choose_tiles(rows: int, dtype: torch.dtype) -> Tiles:
     if dtype == torch.float32:  # here the step is a part of the order
         return Tiles(16 if rows <= 16 else 64, 64, 16, 4, 3, 2)
     if rows <= 64:
         return Tiles(max(16, next_power_of_2(rows)), 64, 128, 4, 3, 3 if rows <= 16 else 2)
-    if rows >= 1024 and length >= 1024:
-        return Tiles(128, 128, 64, 8, 5, 1, 2, True)  # LONG
-    if rows >= 1024:
-        return Tiles(128, 128, 64, 8, 5, 1, 2, True)  # SHORT
-    return Tiles(128, 128, 64, 8, 5, 1, 2, True)
+    return Tiles(128, 128, 64, 8, 5, 1, by_tma=True)
 
 
 def multiply(x: Tensor, weight: Tensor, parts: int, bias: Tensor | None, out: Tensor) -> None:
     (rows, inner), columns, gpu = x.shape, len(weight), _properties(x.device)
-    length = inner // parts
-    tiles = choose_tiles(rows, length, x.dtype)
+    tiles, length = choose_tiles(rows, x.dtype), inner // parts
     count, places = -(-rows // tiles.rows) * -(-columns // tiles.columns), gpu.multi_processor_count * tiles.per_sm
     # A few tiles fill the GPU only if each subtree of theirs has a block of its own.
     subtrees = min(parts, 1 << max(0, (places // count).bit_length() - 1))
@@ -67,14 +60,11 @@ def multiply(x: Tensor, weight: Tensor, parts: int, bias: Tensor | None, out: Te
         ]
     room = gpu.shared_memory_per_block_optin - (33 << 10)  # the rest turns a tile round
     stages = min(tiles.stages, room // ((tiles.rows + tiles.columns) * tiles.step * x.itemsize))
-    levels = (parts // subtrees).bit_length() - 1
-    held = min(tiles.held, levels)
-    waiting = x.new_empty(
-        (min(count, places) * subtrees, levels - held, tiles.rows, tiles.columns), dtype=torch.float32
-    )
+    blocks = min(count, places)
+    waiting = x.new_empty((blocks if parts // subtrees == 8 else 0, tiles.rows, tiles.columns), dtype=torch.float32)
     operands += [bias if subtrees == 1 else None, sums, waiting, rows, columns, inner]
-    shape = length, levels, tiles.rows, tiles.columns, tiles.step, by_tma, held
-    grid = min(count, places), subtrees
+    shape = length, parts // subtrees, tiles.rows, tiles.columns, tiles.step, by_tma
+    grid = blocks, subtrees
     _launch(kernels.multiply, grid, x.device, *operands, *shape, num_warps=tiles.warps, num_stages=stages)
     if subtrees > 1:
         finish(sums, bias, out)

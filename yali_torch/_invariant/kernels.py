@@ -62,19 +62,19 @@ def multiply(
     columns: Integer,
     inner: Integer,
     length: tl.constexpr,
-    levels: tl.constexpr,
+    parts: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_columns: tl.constexpr,
     step: tl.constexpr,
     by_tma: tl.constexpr,
-    held: tl.constexpr,
 ) -> None:
-    """Each slice of the grid sums 2 ** `levels` parts of `length` terms by Yali's tree, into its own slice of `out`.
+    """Each slice of the grid sums `parts` parts of `length` terms by Yali's tree, into its own slice of `out`.
 
-    A node of the tree waits for its right neighbour in registers on the first `held` levels, and above in `waiting`.
+    A node of the tree waits for its right neighbour in `pair` or `half`. The registers have no room for a third, so the
+    first half of eight parts goes to `waiting`.
     The weights are the left operand, so that a few rows still fill the same tensor-core instruction as many.
     """
-    parts: tl.constexpr = 1 << levels
+    held: tl.constexpr = parts if parts < 4 else 4
     # With a single step, Triton would let the tensor cores add a part to `pair`, which rounds differently.
     steps: tl.constexpr = (length + step - 1) // step if length > step else 2
     is_float32: tl.constexpr = x.dtype == tl.pointer_type(tl.float32)
@@ -84,7 +84,7 @@ def multiply(
     running = tl.zeros((tile_columns, tile_rows), tl.float64 if is_float32 else tl.float32)
     pair = tl.zeros(running.shape, tl.float32)
     half, top, left = pair, 0, 0
-    waiting += (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * ((levels - held) * pair.numel)
+    waiting += (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * pair.numel
     # One loop for tiles, parts and steps, so that loads run ahead across their ends.
     for turn in range(tl.cdiv(down * across - tl.program_id(0), tl.num_programs(0)) * parts * steps):
         if turn % (parts * steps) == 0:
@@ -104,28 +104,25 @@ def multiply(
         if turn % steps == steps - 1:
             # Adding to zero also drops a zero's sign, which padding could change.
             node = pair + running.to(tl.float32)
-            if held > 0:
+            if parts > 1:
                 pair = node
-            if held > 1:
+            if parts > 2:
                 if part % 2 == 1:
                     half += pair
                     pair = tl.zeros_like(pair)
                 node = half
-            if part % (1 << held) == (1 << held) - 1:
-                level = 0
-                for up in tl.static_range(held, levels):
-                    if part % (2 << up) == (2 << up) - 1:
-                        node = _add_from(waiting + (up - held) * node.numel, node)
-                        level += 1
+            if part % held == held - 1:
+                if parts == 8 and part == 7:
+                    node = _add_from(waiting, node)
                 if part == parts - 1:
                     down_by, across_by = _locate(turn // (parts * steps), down, across)
                     at_row, at_column = down_by * tile_rows + row[None, :], across_by * tile_columns + column[:, None]
                     _store(node, bias, out, at_row, at_column, rows, columns)
                 else:
-                    _put_aside(waiting + level * node.numel, node)
-                if held == 1:
+                    _put_aside(waiting, node)
+                if parts == 2:
                     pair = tl.zeros_like(pair)
-                if held == 2:
+                if parts > 2:
                     half = tl.zeros_like(half)
             running = tl.zeros_like(running)
 
