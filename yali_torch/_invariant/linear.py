@@ -1,6 +1,6 @@
 """The invariant linear: eight parts of the inner dimension, and Yali's tree over them, on one rank or on several."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -120,5 +120,5 @@ def invariant_linear(
     run = _operator if torch.compiler.is_compiling() or needs_gradient(x, weight, bias) else _linear
     out: Tensor = run(x.reshape(-1, x.shape[-1]), weight, bias, ranks, name, scatter_dim is not None and ranks > 1)
     # As in PyTorch's own, it is no view: changing one in place would lose FSDP2's hook on it.
-    out = torch.ops.aten._unsafe_view(out, [*x.shape[0 if scatter_dim is None else 1 : -1], weight.shape[0]])
-    return out
+    shape = [*x.shape[0 if scatter_dim is None else 1 : -1], weight.shape[0]]
+    return cast(Tensor, torch.ops.aten._unsafe_view(out, shape))

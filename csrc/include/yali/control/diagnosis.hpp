@@ -214,7 +214,9 @@ class LongWaits {
     const Job job = find_own_job();
     for (const GroupStatus& group : job) {
       for (const RankStatus& rank : group.ranks) {
-        const auto is_older = [&](const Wait& wait) {
+        const auto is_older = [&, this](const Wait& wait) {
+          // A receive that listens for hours must not silence all else.
+          if (wait.action.is_message() && *since - wait.since > limit_) return false;
           return std::pair(wait.since, rank.pid) < std::pair(*since, getpid());
         };
         if (std::ranges::any_of(rank.waits, is_older)) return;
