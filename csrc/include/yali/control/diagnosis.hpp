@@ -189,6 +189,7 @@ class Diagnosis {
     for (const int rank : ranks) {
       const Edge& edge = nodes_.at(rank).edges[0];
       std::vector<int> members;
+      members.reserve(edge.group->ranks.size());
       for (const RankStatus& member : edge.group->ranks) members.push_back(numbers_.at({edge.group, member.last.rank}));
       text += join(rank == ranks[0] ? "" : "; ", "rank ", rank, " (pid ", nodes_.at(rank).pid, ") waits for rank ",
                    edge.to, " in ", describe(edge.wait->action), " of the group [", list_ranks(members), "]");

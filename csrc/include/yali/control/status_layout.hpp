@@ -134,7 +134,7 @@ inline RankStatus status_of(const Entry& entry, std::span<const Entry> island) {
 }
 
 /// Only the entries of ranks that exist take memory.
-inline constexpr std::size_t bytes(std::size_t ranks) { return sizeof(Page) - (kMaxHostRanks - ranks) * sizeof(Entry); }
+constexpr std::size_t bytes(std::size_t ranks) { return sizeof(Page) - (kMaxHostRanks - ranks) * sizeof(Entry); }
 
 /// Nothing unless the file is a status page of this version.
 inline std::optional<GroupStatus> read(const std::filesystem::path& path) {

@@ -1,6 +1,8 @@
 // For objects whose destructor has an effect.
 #pragma once
 
+#include <utility>
+
 namespace yali::detail {
 
 struct NonCopyable {
@@ -13,7 +15,7 @@ struct NonCopyable {
 template <class Body>
 class Finally : NonCopyable {
  public:
-  explicit Finally(Body body) : body_(body) {}
+  explicit Finally(Body body) : body_(std::move(body)) {}
   ~Finally() { body_(); }
 
  private:
