@@ -10,7 +10,7 @@
 
 namespace yali::detail {
 
-/// Such as "all_reduce(4 x float32, SUM)".
+/// Such as "all_reduce(4 x float32, sum)".
 inline std::string describe(const Action& action) {
   if (action.is_message())
     return join(action.type == Action::Type::kSend ? "a send" : "a receive", " of ", action.call.bytes, " bytes");

@@ -15,14 +15,6 @@ inline bool has_process(const Job& job, pid_t pid) {
       job, [&](const GroupStatus& group) { return std::ranges::count(group.ranks, pid, &RankStatus::pid) != 0; });
 }
 
-/// A folder may vanish at any time.
-template <class Visit>
-void each_entry(const std::filesystem::path& folder, Visit visit) {
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry(folder, error), end; entry != end; entry.increment(error))
-    visit(entry->path());
-}
-
 inline std::vector<GroupStatus> find_groups() {
   std::error_code error;
   const auto target = [&](const std::filesystem::path& link) { return read_symlink(link, error).string(); };

@@ -229,7 +229,7 @@ class Messenger final : public Monitored {
     far_.review();
     std::erase_if(outboxes_, [this](const auto& outbox) { return is_lost(outbox.first); });
     Timeout longest{};
-    Action oldest;
+    const Transfer* oldest = nullptr;
     std::set<int> awaited;
     for (auto next = pending_.begin(); next != pending_.end();) {
       const auto entry = next++;
@@ -242,16 +242,20 @@ class Messenger final : public Monitored {
         if (health_.interrupts(*waited)) raise(aborted(health_.rank()));
         if (*waited >= batch.deadline.timeout)
           raise(timed_out(health_.rank(), transfer, {transfer.peer}, batch.deadline.timeout));
-        if (*waited >= Timeout(kShownAfterNs)) awaited.insert(transfer.peer);
-        if (*waited <= longest) continue;
-        longest = *waited;
-        oldest = transfer.envelope.purpose == describe(Fingerprint{}) ? Action(Fingerprint{}) : Action(transfer);
+        const bool is_longest = *waited > longest;
+        if (is_longest) longest = *waited;
+        if (*waited < Timeout(kShownAfterNs)) continue;
+        awaited.insert(transfer.peer);
+        if (is_longest) oldest = &transfer;
       }
     }
     longest_wait_ = longest;
+    if (oldest == nullptr) return;
     if (awaited.erase(kAnyPeer) != 0) awaited.insert(island_.names().begin(), island_.names().end());
     awaited.erase(health_.rank());
-    health_.page().note_wait(Wait::Source::kCpuMessage, oldest, {awaited.begin(), awaited.end()}, longest);
+    const bool is_barrier = oldest->envelope.purpose == describe(Fingerprint{});
+    health_.page().note_wait(Wait::Source::kCpuMessage, is_barrier ? Action(Fingerprint{}) : Action(*oldest),
+                             {awaited.begin(), awaited.end()}, longest);
   }
 
   [[nodiscard]] bool is_lost(int peer) const {

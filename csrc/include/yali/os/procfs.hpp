@@ -14,6 +14,14 @@
 
 namespace yali::detail {
 
+/// A folder may vanish at any time.
+template <class Visit>
+void each_entry(const std::filesystem::path& folder, Visit visit) {
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(folder, error), end; entry != end; entry.increment(error))
+    visit(entry->path());
+}
+
 /// The fields of a `stat` file from the state on, or none if it cannot be read.
 inline std::vector<std::string> read_task(const std::filesystem::path& folder) {
   std::string line;
@@ -41,11 +49,10 @@ inline bool is_stopped(pid_t process) {
 /// This process's other threads that are on a core or waiting for one.
 inline std::set<std::string> running_threads() {
   std::set<std::string> threads;
-  std::error_code error;
-  for (std::filesystem::directory_iterator task("/proc/self/task", error), end; task != end; task.increment(error)) {
-    const std::vector<std::string> fields = read_task(task->path());
-    if (!fields.empty() && fields[0] == "R") threads.insert(task->path().filename());
-  }
+  each_entry("/proc/self/task", [&](const std::filesystem::path& task) {
+    const std::vector<std::string> fields = read_task(task);
+    if (!fields.empty() && fields[0] == "R") threads.insert(task.filename());
+  });
   threads.erase(join(gettid()));
   return threads;
 }
