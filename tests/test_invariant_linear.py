@@ -62,7 +62,7 @@ def _row_parallel(rank, size, device, dtype, shape):
     x, weight, bias = operands(*shape, dtype, device)
     whole, group = yali_torch.invariant_linear(x, weight, bias), dist.group.WORLD
     x, weight = x.chunk(size, 1)[rank], weight.chunk(size, 1)[rank].contiguous()
-    for rows in (1, len(x)):  # the last is scattered and gathered, and the ranks do not divide it
+    for rows in (1, 200, len(x)):  # the last is scattered and gathered, and the ranks do not divide it
         assert same_bits(yali_torch.invariant_linear(x[:rows], weight, bias, group), whole[:rows]), rows
     share = yali_torch.invariant_linear(x[:16].view(2, 8, -1), weight, bias, group, scatter_dim=1)
     assert same_bits(share, whole[:16].view(2, 8, -1).chunk(size, 1)[rank])
@@ -80,7 +80,8 @@ def _row_parallel(rank, size, device, dtype, shape):
 @pytest.mark.parametrize("size", [2, 4, 8])
 @pytest.mark.parametrize("dtype", TYPES)
 def test_any_number_of_ranks_gives_the_bits_of_one(ranks, device, size, dtype):
-    ranks.run(size, _row_parallel, device, dtype, (1025, 14336 if device == "cuda" else 24, 1024), timeout=PATIENCE)
+    shape = (2101, 14336, 4200) if device == "cuda" else (1025, 24, 1024)
+    ranks.run(size, _row_parallel, device, dtype, shape, timeout=PATIENCE)
 
 
 def _styles(rank, size, device):

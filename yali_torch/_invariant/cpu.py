@@ -7,14 +7,15 @@ from yali_torch._extension import extension
 
 
 def multiply(x: Tensor, weight: Tensor, parts: int, bias: Tensor | None, out: Tensor) -> None:
-    left, right = (rows.unflatten(1, (parts, -1)).transpose(0, 1) for rows in (x.float(), weight))
-    finish(extension.dot_products(left, right), bias, out)
+    left, right = (rows.view(-1, parts, x.shape[-1] // parts).transpose(0, 1) for rows in (x.float(), weight))
+    sums = extension.dot_products(left, right)
+    while len(sums) > 1:
+        sums = sums[0::2] + sums[1::2]
+    finish(sums, bias, out)
 
 
 def finish(sums: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    while len(sums) > 1:
-        sums = sums[0::2] + sums[1::2]
-    out.copy_(sums[0] if bias is None else sums[0] + bias)
+    out.copy_((sums if bias is None else sums + bias).view_as(out))
 
 
 def normalise(rows: Tensor, eps: float) -> Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Sequence
 from typing import Protocol, cast
 
 import torch
@@ -17,7 +18,7 @@ class Arithmetic(Protocol):
         """Sums `parts` equal parts of each dot product, and finishes them. All are contiguous."""
 
     def finish(self, sums: Tensor, bias: Tensor | None, out: Tensor) -> None:
-        """Adds up the first dimension by Yali's tree, adds the bias, and rounds."""
+        """Adds the bias to float32 sums, and rounds."""
 
     def normalise(self, rows: Tensor, eps: float) -> Tensor: ...
     def silu(self, x: Tensor) -> Tensor: ...
@@ -33,15 +34,20 @@ def needs_gradient(*arguments: object) -> bool:
     return torch.is_grad_enabled() and any(isinstance(one, Tensor) and one.requires_grad for one in arguments)
 
 
-def autocast(tensor: Tensor) -> Tensor:
-    """As PyTorch casts the operands of a product."""
-    device = tensor.device.type
-    is_cast = tensor.dtype in TYPES and device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
-    return tensor.to(torch.get_autocast_dtype(device)) if is_cast else tensor
+def as_operands(call: str, *tensors: Tensor) -> Sequence[Tensor]:
+    """Checks that they are alike, once autocast has treated them as it does the operands of a product."""
+    kind = "cuda" if tensors[0].is_cuda else "cpu"
+    if torch.is_autocast_enabled(kind):
+        tensors = tuple(one.to(torch.get_autocast_dtype(kind)) if one.dtype in TYPES else one for one in tensors)
+    check_alike(call, *tensors)
+    return tensors
 
 
-def check_alike(call: str, *tensors: Tensor) -> None:
-    kinds = [(tensor.dtype, tensor.device) for tensor in tensors]
-    if any(kind != kinds[0] for kind in kinds) or kinds[0][0] not in TYPES or kinds[0][1].type not in ("cpu", "cuda"):
-        found = ", ".join(f"{dtype} on {device}" for dtype, device in kinds)
+def check_alike(call: str, first: Tensor, *others: Tensor) -> None:
+    dtype, device = first.dtype, first.device
+    are_fit = dtype in TYPES and (first.is_cuda or first.is_cpu)
+    for other in others:
+        are_fit = are_fit and other.dtype == dtype and other.device == device
+    if not are_fit:
+        found = ", ".join(f"{one.dtype} on {one.device}" for one in (first, *others))
         raise TypeError(f"yali: {call} takes one of bfloat16, float16 and float32 on one CPU or GPU, and got {found}")

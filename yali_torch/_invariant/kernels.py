@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
 
 Pointer: TypeAlias = tl.tensor
 Integer: TypeAlias = tl.tensor
@@ -67,6 +68,7 @@ def multiply(
     tile_columns: tl.constexpr,
     step: tl.constexpr,
     by_tma: tl.constexpr,
+    starts_early: tl.constexpr,
 ) -> None:
     """Each slice of the grid sums `parts` parts of `length` terms by Yali's tree, into its own slice of `out`.
 
@@ -74,6 +76,8 @@ def multiply(
     first half of eight parts goes to `waiting`.
     The weights are the left operand, so that a few rows still fill the same tensor-core instruction as many.
     """
+    if starts_early:
+        gdc_wait()
     held: tl.constexpr = parts if parts < 4 else 4
     # With a single step, Triton would let the tensor cores add a part to `pair`, which rounds differently.
     steps: tl.constexpr = (length + step - 1) // step if length > step else 2
@@ -145,14 +149,21 @@ def finish(
     columns: Integer,
     count: tl.constexpr,
     block: tl.constexpr,
+    starts_early: tl.constexpr,
 ) -> None:
+    if starts_early:
+        gdc_wait()
     row, column = tl.program_id(0) + tl.arange(0, 1), tl.program_id(1) * block + tl.arange(0, block)
     total = _tree(sums + row.to(tl.int64) * columns + column, rows.to(tl.int64) * columns, column < columns, count)
     _store(total, bias, out, row, column, rows, columns)
 
 
 @triton.jit
-def normalise(x: Pointer, out: Pointer, eps: Float, width: tl.constexpr, block: tl.constexpr) -> None:
+def normalise(
+    x: Pointer, out: Pointer, eps: Float, width: tl.constexpr, block: tl.constexpr, starts_early: tl.constexpr
+) -> None:
+    if starts_early:
+        gdc_wait()
     column = tl.arange(0, block)
     at = tl.program_id(0).to(tl.int64) * width + column
     row = tl.load(x + at, column < width, 0.0).to(tl.float32)
@@ -189,11 +200,14 @@ def attend(
     width: tl.constexpr,
     padded: tl.constexpr,
     block: tl.constexpr,
+    starts_early: tl.constexpr,
 ) -> None:
     """FlashAttention, with each query's blocks of keys counted from the first key that it sees.
 
     `heads` counts the keys' heads, each with `group` heads of queries. Strides other than the mask's are in heads.
     """
+    if starts_early:
+        gdc_wait()
     tiles = tl.cdiv(queries * group, 64)
     row = (tiles - 1 - tl.program_id(0) % tiles) * 64 + tl.arange(0, 64)  # the longest first
     head, batch = (tl.program_id(0) // tiles % heads).to(tl.int64), (tl.program_id(0) // tiles // heads).to(tl.int64)

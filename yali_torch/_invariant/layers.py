@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from yali_torch._invariant.devices import arithmetic_on, autocast, check_alike, needs_gradient
+from yali_torch._invariant.devices import arithmetic_on, as_operands, check_alike, needs_gradient
 
 
 class _WithValue(torch.autograd.Function):
@@ -88,8 +88,7 @@ def _attend_as_usual(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, sc
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
     """From [batch, head, token, width] to [batch, token, head, width]. A query that sees no key gets zeros."""
-    query, key, value = autocast(query), autocast(key), autocast(value)
-    check_alike("invariant attention", query, key, value)
+    query, key, value = as_operands("invariant attention", query, key, value)
     shape = (query.shape[0], 1, query.shape[2], key.shape[2])
     if mask.dtype != torch.bool or mask.device != query.device or mask.shape not in (shape, (1, *shape[1:])):
         raise ValueError(
