@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from ranks import VARIABLES, Ranks, settle, uses_ipc
@@ -5,6 +7,7 @@ from ranks import VARIABLES, Ranks, settle, uses_ipc
 from yali_torch._mps import private_mps
 
 GPUS = torch.cuda.device_count()
+os.environ["TORCH_FR_DUMP_ON_TIMEOUT"] = "0"  # or each failure would leave a dump in the home folder
 
 
 def pytest_runtest_setup(item):

@@ -18,7 +18,7 @@ def main() -> int:
     )
     arguments = parser.parse_args()
     if arguments.command == "status":
-        return _status.print_status(arguments.json, arguments.watch)
+        return _status.print_status(arguments)
     return print_findings(examine(arguments.timeout), arguments.json)
 
 

@@ -1,4 +1,4 @@
-"""What a group uses."""
+"""What a group uses, and whom it waits for."""
 
 from typing import Any
 
@@ -13,4 +13,4 @@ def info(group: dist.ProcessGroup | None = None) -> dict[str, Any]:
     if backend is None:
         raise ValueError('yali: info needs a process group that this rank belongs to, with the backend "yali"')
     cpu = backend._usage(on_gpu=False)
-    return {"islands": cpu.pop("islands"), "cpu": cpu, "cuda": backend._usage(on_gpu=True)}
+    return {"islands": cpu.pop("islands"), "cpu": cpu, "cuda": backend._usage(on_gpu=True), **backend._waiting()}

@@ -12,21 +12,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ._trace import timeline
+
 CLEAR_SCREEN = "\033[H\033[2J"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one line of JSON instead")
     parser.add_argument("--watch", action="store_true", help="print it again every second, until Ctrl-C")
+    parser.add_argument("--trace", type=Path, metavar="FILE", help="also write the recent calls there, for Perfetto")
 
 
-def read_jobs() -> list[dict[str, Any]]:
+def read_jobs(with_history: bool = False) -> list[dict[str, Any]]:
     libraries = sorted(Path(__file__).parent.glob("libyali_status*.so"))
     if not libraries:
         sys.exit(f"yali: {Path(__file__).parent} has no libyali_status. Install Yali again")
     read = ctypes.CDLL(str(libraries[0])).yali_status
-    read.restype = ctypes.c_char_p
-    jobs: list[dict[str, Any]] = json.loads(read())
+    read.argtypes, read.restype = [ctypes.c_bool], ctypes.c_char_p
+    jobs: list[dict[str, Any]] = json.loads(read(with_history))
     for job in jobs:
         job["command"] = []
         with suppress(OSError):
@@ -63,18 +66,33 @@ def describe(job: dict[str, Any]) -> Iterator[str]:
         elsewhere = group["size"] - len(group["ranks"])
         notes = f", and {elsewhere} on other islands" * bool(elsewhere) + ", which has failed" * group["failed"]
         yield f"  group {[rank['rank'] for rank in group['ranks']]}{notes}"
-        yield from (f"    rank {rank['rank']:<4} pid {rank['pid']:<8} {_doing(rank)}" for rank in group["ranks"])
-    yield job["diagnosis"] or "no rank is waiting for another"
+        for rank in group["ranks"]:
+            late = f", late {rank['lateness']:.0%} of the time" * (rank["lateness"] > 0)
+            awaited = f"awaited {rank['awaited_seconds']:.2f} s{late}"
+            yield f"    rank {rank['rank']:<4} pid {rank['pid']:<8} {awaited:<17} {_doing(rank)}"
+        if elsewhere:
+            across = min(rank["seconds_for_other_islands"] for rank in group["ranks"])
+            yield f"    CPU calls have waited {across:.2f} s for other islands. Waits inside NCCL are not counted"
+    yield from [line for line in (job["slowness"], job["diagnosis"]) if line] or ["no rank is waiting for another"]
 
 
-def print_status(as_json: bool, watches: bool) -> int:
+def _write_trace(jobs: list[dict[str, Any]], path: Path) -> None:
+    try:
+        path.write_text(json.dumps(timeline(jobs)), encoding="utf-8")
+    except OSError as error:
+        sys.exit(f"yali: cannot write the trace to {path}: {error.strerror}")
+
+
+def print_status(arguments: argparse.Namespace) -> int:
     for ending in (signal.SIGINT, signal.SIGPIPE):
         signal.signal(ending, signal.SIG_DFL)
     while True:
-        jobs = read_jobs()
+        jobs = read_jobs(with_history=arguments.trace is not None)
+        if arguments.trace is not None and jobs:
+            _write_trace(jobs, arguments.trace)
         text = "\n\n".join("\n".join(describe(job)) for job in jobs) or "no Yali job of this user is running here"
-        clears = watches and sys.stdout.isatty()
-        print(json.dumps(jobs) if as_json else CLEAR_SCREEN * clears + text, flush=True)
-        if not watches:
-            return 0
+        clears = arguments.watch and sys.stdout.isatty()
+        print(json.dumps(jobs) if arguments.json else CLEAR_SCREEN * clears + text, flush=True)
+        if not arguments.watch:
+            return 0 if jobs or arguments.trace is None else 1
         time.sleep(1)

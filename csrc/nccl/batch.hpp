@@ -7,15 +7,6 @@
 
 namespace yali_nccl {
 
-/// Calls body(item) for all at once, since each may wait for a peer that waits for another.
-template <class Item, class Body>
-void side_by_side(std::vector<Item>& items, Body body) {
-  std::vector<std::future<void>> others;
-  for (std::size_t index = 1; index < items.size(); ++index)
-    others.push_back(std::async(std::launch::async, body, std::ref(items[index])));
-  if (!items.empty()) body(items.front());
-}
-
 /// As in NCCL, the collectives run first and then all messages together, as one step of every stream that they name.
 class Batch {
  public:

@@ -55,7 +55,7 @@ Result register_window(Handle handle, void* buffer, std::size_t bytes, void** wi
     group.note_passed(comm);
     const Result result = LastError::note(nccl().CommWindowRegister(handle, buffer, bytes, window, flags));
     if (comm && !is_error(result) && (flags & kSymmetricWindow) != 0)
-      group.once_nccl_is_done([=] { comm->add_window(*window, buffer, bytes); });
+      group.once_nccl_is_done(comm, [=] { comm->add_window(*window, buffer, bytes); });
     return result;
   });
 }
@@ -166,6 +166,17 @@ void add_communicators(Library& own) {
 void release_before_free(const void* base) { HandleCache::release_before_free(base, 1); }
 
 void add_memory(Library& own) {
+  own.CommSuspend = [](Handle comm, int flags) {
+    const auto pass = [&] { return nccl().CommSuspend(comm, flags); };
+    return (flags & kSuspendsMemory) != 0 ? set_suspended(comm, true, pass) : LastError::note(pass());
+  };
+  own.CommResume = [](Handle comm) { return set_suspended(comm, false, [&] { return nccl().CommResume(comm); }); };
+  own.CommMemStats = [](Handle handle, int kind, std::uint64_t* value) {
+    const CommPtr comm = find_idle(handle);
+    const Result result = LastError::note(nccl().CommMemStats(handle, kind, value));
+    if (result != kSuccess || !comm || !comm->served || (kind != kSuspendableBytes && kind != kAllBytes)) return result;
+    return guarded([&] { *value += comm->served->usage(/*on_gpu=*/true).workspace_bytes; });
+  };
   own.MemAlloc = [](void** made, std::size_t bytes) {
     const Result result = LastError::note(nccl().MemAlloc(made, bytes));
     try {

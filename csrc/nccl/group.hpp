@@ -14,9 +14,14 @@ struct NewComm {
 
 /// What a group leaves to do at its end.
 struct GroupWork {
+  struct Steps {
+    std::vector<std::function<void()>> list;
+    Result result = kSuccess;
+  };
+
   std::list<Batch> batches;
   std::vector<NewComm> new_comms;
-  std::vector<std::function<void()>> once_nccl_is_done;
+  std::map<CommPtr, Steps> once_nccl_is_done;
   std::set<CommPtr> comms;  // all that it involves, and that Yali knows
   std::vector<CommPtr> ended;
   bool involves_nccl = false;
@@ -35,7 +40,12 @@ struct GroupWork {
       keep(batch.result);
     }
     if (from_nccl == kSuccess) {
-      for (const auto& step : once_nccl_is_done) keep(guarded(step));
+      side_by_side(once_nccl_is_done, [](auto& entry) {
+        entry.second.result = guarded([&] {
+          for (const auto& step : entry.second.list) step();
+        });
+      });
+      for (const auto& [comm, steps] : once_nccl_is_done) keep(steps.result);
       side_by_side(new_comms, [&](NewComm& made) {
         if (made.comm->handle != nullptr) SetUp::run(*made.comm, is_cancelled);
       });
@@ -131,7 +141,9 @@ class Group {
   }
 
   void add(NewComm made) { work_->new_comms.push_back(std::move(made)); }
-  void once_nccl_is_done(std::function<void()> step) { work_->once_nccl_is_done.push_back(std::move(step)); }
+  void once_nccl_is_done(const CommPtr& comm, std::function<void()> step) {
+    work_->once_nccl_is_done[comm].list.push_back(std::move(step));
+  }
   void keep_alive(const CommPtr& ended) { work_->ended.push_back(ended); }
 
   void discard_calls() {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 struct CUstream_st;
 struct ncclComm;
@@ -50,6 +51,9 @@ inline constexpr int kNoColor = -1;
 inline constexpr int kShrinkAborts = 1;
 inline constexpr int kSymmetricWindow = 1;
 inline constexpr int kScalarOnDevice = 0;
+inline constexpr int kSuspendsMemory = 1;
+inline constexpr int kSuspendableBytes = 0;
+inline constexpr int kAllBytes = 3;
 
 // X(result, name, parameters, arguments)
 // clang-format off
@@ -76,6 +80,9 @@ inline constexpr int kScalarOnDevice = 0;
   X(Result, CommDestroy, (Handle comm), (comm))                                                                       \
   X(Result, CommAbort, (Handle comm), (comm))                                                                         \
   X(Result, CommRevoke, (Handle comm, int flags), (comm, flags))                                                      \
+  X(Result, CommSuspend, (Handle comm, int flags), (comm, flags))                                                     \
+  X(Result, CommResume, (Handle comm), (comm))                                                                        \
+  X(Result, CommMemStats, (Handle comm, int kind, std::uint64_t* value), (comm, kind, value))                         \
   X(Result, CommGetAsyncError, (Handle comm, Result* state), (comm, state))                                           \
   X(const char*, GetErrorString, (Result code), (code))                                                               \
   X(const char*, GetLastError, (Handle comm), (comm))                                                                 \

@@ -112,12 +112,27 @@ inline Result finalize(const Library& nccl, Handle handle) {
   return group.run([&] {
     group.note_passed(comm);
     if (comm && comm->served && !comm->is_revoked) {
-      group.once_nccl_is_done([comm] {
+      group.once_nccl_is_done(comm, [comm] {
         comm->served->close();
         comm->check();
       });
     }
     return LastError::note(nccl.CommFinalize(handle));
+  });
+}
+
+/// pass() is NCCL's call, which refuses what is not allowed.
+template <class Pass>
+Result set_suspended(Handle handle, bool is_suspended, Pass pass) {
+  const CommPtr comm = find_idle(handle);
+  Group& group = Group::of_this_thread();
+  return group.run([&] {
+    if (comm) comm->check();
+    group.note_passed(comm);
+    const Result result = LastError::note(pass());
+    if (comm && comm->served && !comm->is_revoked && !is_error(result))
+      group.once_nccl_is_done(comm, [=] { comm->served->set_suspended(is_suspended); });
+    return result;
   });
 }
 

@@ -23,16 +23,16 @@ class Collectives : public YaliBackend {
     const at::Tensor& tensor = only(tensors, "all_reduce");
     if (!tensor.is_sparse()) return allreduce(tensors, options);
     const Operands operands{{tensor}, {tensor}, {}, nullptr};
-    return count(start({OpType::_ALLREDUCE_SPARSE, "yali:sparse_all_reduce"}, operands, options.asyncOp,
-                       options.timeout, [&](const Placement& where) {
-                         Calls last_step("all_reduce", *comm);  // so that a refusal comes before the first
-                         last_step.allreduce(tensor._values().new_empty({0}), options.reduceOp);
-                         comm->check(last_step.list[0], where);
-                         return comm->compose(where,
-                                              [&group = *comm, tensor, op = options.reduceOp](const Placement& step) {
-                                                SparseAllreduce(group, step).run(tensor, op);
-                                              });
-                       }));
+    return start_collective({OpType::_ALLREDUCE_SPARSE, "yali:sparse_all_reduce"}, operands, options.asyncOp,
+                            options.timeout, [&](const Placement& where) {
+                              Calls last_step("all_reduce", *comm);  // so that a refusal comes before the first
+                              last_step.allreduce(tensor._values().new_empty({0}), options.reduceOp);
+                              comm->check(last_step.list[0], where);
+                              return comm->compose(
+                                  where, [&group = *comm, tensor, op = options.reduceOp](const Placement& step) {
+                                    SparseAllreduce(group, step).run(tensor, op);
+                                  });
+                            });
   }
 
   WorkPtr allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) override {
@@ -132,11 +132,11 @@ class Collectives : public YaliBackend {
 
   /// Always meets on the host, so that ranks agree whatever device each one names.
   WorkPtr barrier(const c10d::BarrierOptions& options) override {
-    return count(
-        start({OpType::BARRIER, "yali:barrier"}, {}, options.asyncOp, options.timeout, [&](const Placement& where) {
+    return start_collective(
+        {OpType::BARRIER, "yali:barrier"}, {}, options.asyncOp, options.timeout, [&](const Placement& where) {
           comm->health().check_not_forked();
           return comm->meet_after(cuda_refusal.empty() ? gpu_stream_in_use(options) : std::nullopt, where);
-        }));
+        });
   }
 
  private:

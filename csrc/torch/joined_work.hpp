@@ -43,6 +43,12 @@ class JoinedWork final : public c10d::Work {
     return true;
   }
 
+  float getDuration() const override {
+    float sum = 0;
+    for (const auto& work : works_) sum += work->getDuration();
+    return sum;
+  }
+
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
     return join(&Work::getFuture, c10::ListType::ofTensors(), [](const Futures& parts) {
       std::vector<at::Tensor> all;

@@ -23,13 +23,27 @@ py::dict describe_usage(ProcessGroupYali& group, bool on_gpu) {
   const bool has_path = !usage.path.empty();
   py::dict entries("path"_a = has_path ? py::object(py::str(usage.path)) : py::none(),
                    "why"_a = has_path ? usage.why : "the first call will look for one", "islands"_a = usage.islands,
-                   "workspace_bytes"_a = usage.workspace_bytes,
+                   "workspace_bytes"_a = on_gpu && group.comm->is_suspended() ? 0 : usage.workspace_bytes,
                    "calls"_a = py::dict("flash"_a = usage.flash_calls, "stream"_a = usage.stream_calls,
                                         "direct"_a = usage.direct_calls, "across_islands"_a = usage.calls_across,
                                         "messages"_a = usage.messages));
   entries[on_gpu ? "blocks" : "threads"] = usage.lanes;
   if (on_gpu) entries["mapped_bytes"] = usage.mapped_bytes;
   return entries;
+}
+
+py::dict describe_waiting(ProcessGroupYali& group) {
+  using namespace py::literals;
+  const auto seconds = [](yali::detail::Timeout time) { return std::chrono::duration<double>(time).count(); };
+  const py::dict awaited;
+  const py::dict stragglers;
+  double across = 0;
+  for (const yali::detail::RankStatus& rank : group.comm->health().page().statuses()) {
+    awaited[py::int_(rank.last.rank)] = seconds(rank.awaited_for);
+    if (rank.lateness.share != 0) stragglers[py::int_(rank.last.rank)] = rank.lateness.share;
+    if (rank.last.rank == group.getRank()) across = seconds(rank.waited_across);
+  }
+  return py::dict("awaited_seconds"_a = awaited, "stragglers"_a = stragglers, "seconds_for_other_islands"_a = across);
 }
 
 }  // namespace
@@ -51,6 +65,10 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
             py::arg("cuda_refusal"), py::arg("parent").none(true), py::arg("ranks_in_parent"), py::arg("options"));
   group.def("_set_default_timeout", &ProcessGroupYali::setTimeout, py::arg("timeout"));
   group.def("_usage", describe_usage, py::arg("on_gpu"));
+  group.def("_waiting", describe_waiting);
+  group.def("suspend", &ProcessGroupYali::suspend);
+  group.def("resume", &ProcessGroupYali::resume);
+  group.def("memory_stats", &ProcessGroupYali::getMemoryStats);
   group.def("_is_one_island_on", &ProcessGroupYali::is_one_island_on, py::arg("device"));
   // PyTorch calls it on the ranks outside a new group, which NCCL needs and Yali does not.
   group.def("perform_nocolor_split", [](ProcessGroupYali& /*group*/, const py::object& /*device*/) {});

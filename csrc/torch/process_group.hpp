@@ -3,6 +3,7 @@
 
 #include <yali/comm/closing.hpp>
 
+#include "abort_hooks.hpp"
 #include "collectives.hpp"
 #include "monitored_barrier.hpp"
 #include "network.hpp"
@@ -33,6 +34,11 @@ class ProcessGroupYali final : public Collectives {
                                                      std::string cuda_refusal, const ProcessGroupYali* parent,
                                                      std::vector<int> ranks_in_parent) {
     const auto released = without_gil();
+    std::vector<int> members(size);
+    for (int index = 0; index < size; ++index) {
+      const int given = std::ssize(ranks_in_parent) == size ? ranks_in_parent[index] : index;
+      members[index] = parent != nullptr && given < parent->size_ ? parent->members[given] : given;
+    }
     Setup setup{
         .bootstrap = std::make_unique<StoreBootstrap>(store, rank, size),
         .network = std::make_unique<TorchNetwork>(store, rank, size),
@@ -49,15 +55,18 @@ class ProcessGroupYali final : public Collectives {
         gpu_runtime->enrol(*device);
       return Communicator::create(std::move(setup));
     });
-    auto group = c10::make_intrusive<ProcessGroupYali>(std::move(made), std::move(store), std::move(cuda_refusal));
+    auto group = c10::make_intrusive<ProcessGroupYali>(std::move(made), std::move(store), std::move(cuda_refusal),
+                                                       std::move(members));
     const std::lock_guard lock(live_groups_mutex);
     std::erase_if(live_groups, [](const auto& known) { return known.expired(); });
     live_groups.emplace_back(c10::intrusive_ptr<Collectives>(group));
     return group;
   }
 
-  ProcessGroupYali(CommPtr group, StorePtr store, std::string refusal)
-      : Collectives(std::move(group), std::move(refusal)), store_(std::move(store)) {}
+  ProcessGroupYali(CommPtr group, StorePtr store, std::string refusal, std::vector<int> ranks)
+      : Collectives(std::move(group), std::move(refusal), std::move(ranks)), store_(std::move(store)) {
+    comm->health().watchdog().each_round([hooks = abort_hooks_] { hooks->start_if_failed(); });
+  }
 
   ~ProcessGroupYali() override {
     const auto released = without_gil();
@@ -78,6 +87,24 @@ class ProcessGroupYali final : public Collectives {
     const auto released = without_gil();
     with_torch_errors([&] { Closing::destroy(comm); });
   }
+
+#if YALI_HAS_FLIGHT_RECORDER
+  bool supportsAbortHooks() const override { return true; }
+  void registerAbortHook(std::int64_t id, c10d::AbortHook hook) override { abort_hooks_->add(id, std::move(hook)); }
+  void unregisterAbortHook(std::int64_t id) override { abort_hooks_->remove(id); }
+#endif
+
+  // NOLINTBEGIN(modernize-use-override): PyTorch 2.11 lacks these three
+  void suspend() { set_suspended(true); }
+  void resume() { set_suspended(false); }
+
+  /// With NCCL's keys.
+  std::unordered_map<std::string, std::uint64_t> getMemoryStats() {
+    const auto released = without_gil();
+    const std::uint64_t bytes = with_torch_errors([this] { return comm->usage(/*on_gpu=*/true).workspace_bytes; });
+    return {{"suspend", bytes}, {"suspended", comm->is_suspended() ? 1 : 0}, {"persist", 0}, {"total", bytes}};
+  }
+  // NOLINTEND(modernize-use-override)
 
   c10d::ErrorType getError() override {
     try {
@@ -150,11 +177,19 @@ class ProcessGroupYali final : public Collectives {
     for (const auto& group : groups) group->comm->health().interrupt_waits(after_error);
     for (const auto& group : groups) {
       group->comm->end_threads();
+      static_cast<ProcessGroupYali&>(*group).abort_hooks_->finish();
       close_at_exit(group->comm);
     }
+    GpuResults::stop();
   }
 
  private:
+  void set_suspended(bool is_suspended) {
+    Interrupts::note_call();
+    const auto released = without_gil();
+    with_torch_errors([&, this] { comm->set_suspended(is_suspended); });
+  }
+
   /// For a group that is still alive as Python ends, which need not destroy it. It stays usable in other `atexit`
   /// functions, and is closed before MPI is finalised, which waits for ranks that may be waiting for this one.
   static void close_at_exit(const CommPtr& open) {
@@ -172,6 +207,7 @@ class ProcessGroupYali final : public Collectives {
   static inline std::vector<c10::weak_intrusive_ptr<Collectives>> live_groups;
 
   StorePtr store_;
+  std::shared_ptr<AbortHooks> abort_hooks_ = std::make_shared<AbortHooks>(comm->health());
 };
 
 }  // namespace yali_torch

@@ -1,31 +1,38 @@
 // The communicator's requests as c10d's Work.
 #pragma once
 
-#include <torch/csrc/distributed/c10d/Work.hpp>
-#include <yali/comm/communicator.hpp>
-
-#include "errors.hpp"
+#include "flight_recorder.hpp"
 #include "gil.hpp"
 #include "operands.hpp"
 
 namespace yali_torch {
 
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
-using CommPtr = std::shared_ptr<Communicator>;
 
 struct CallName {
   c10d::OpType type;
   const char* title;  // for the profiler
 };
 
-class YaliWork : public c10d::Work {
+class YaliWork : public RecordedWork {
  public:
   YaliWork(CommPtr comm, CallName name, const Operands& operands)
-      : Work(comm->rank(), name.type, name.title, Tensors(operands.inputs.begin(), operands.inputs.end())),
+      : RecordedWork(comm->rank(), name.type, name.title, Tensors(operands.inputs.begin(), operands.inputs.end())),
         comm_(std::move(comm)),
         outputs_(operands.outputs.begin(), operands.outputs.end()) {}
 
   yali::Request request;
+  std::uint64_t sequence_number = 0;
+
+  std::uint64_t getSequencenumber() const override { return sequence_number; }
+
+  float getDuration() const override {
+    const std::optional<Timeout> duration = with_torch_errors([this] { return request.duration(); });
+    TORCH_CHECK(duration,
+                "yali: a call has a duration once it has ended. On the GPU it also needs "
+                "TORCH_NCCL_ENABLE_TIMING=1 or the group's _enable_collectives_timing(), and no graph capture");
+    return std::chrono::duration<float, std::milli>(*duration).count();
+  }
 
   std::vector<at::Tensor> result() override {
     const auto released = without_gil();
@@ -34,8 +41,6 @@ class YaliWork : public c10d::Work {
   }
 
  protected:
-  using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
-
   /// The value of get_future_result() for a call that has ended.
   static c10::IValue outcome(Health& health, bool has_failed) {
     using c10d::WorkResult;
@@ -66,10 +71,13 @@ class MessageWork final : public YaliWork {
 
   int source = -1;  // the messenger fills it in
 
-  void end(const std::exception_ptr& error) { finish(as_torch_error(error)); }
+  void end(const std::exception_ptr& error) {
+    tell_recorder(error != nullptr);
+    finish(as_torch_error(error));
+  }
 
   /// As Gloo's, it completes in wait().
-  FuturePtr getFutureResult() override { return outcome_; }
+  FuturePtr result_for_program() override { return outcome_; }
 
   int sourceRank() const override {
     const std::lock_guard lock(mutex_);
@@ -95,7 +103,7 @@ class MessageWork final : public YaliWork {
     if (!is_concluded_.exchange(true)) outcome_->markCompleted(outcome(comm_->health(), has_failed));
   }
 
-  FuturePtr outcome_ = c10::make_intrusive<c10::ivalue::Future>(c10::IntType::get());
+  FuturePtr outcome_ = make_result();
   std::atomic<bool> is_concluded_ = false;
 };
 
@@ -110,6 +118,7 @@ class HostWork final : public YaliWork {
   void end(const std::exception_ptr& error) {
     // Not left to finish(): whoever waits for the future could stop the profiler first, which frees the record.
     if (const auto end_record = std::exchange(recordFunctionEndCallback_, nullptr)) end_record();
+    tell_recorder(error != nullptr);
     error ? future_->setError(as_torch_error(error)) : future_->markCompleted(c10::IValue(outputs_));
     if (error && future_taken_) comm_->health().mark_raised();
   }
@@ -121,7 +130,7 @@ class HostWork final : public YaliWork {
     return future_;
   }
 
-  FuturePtr getFutureResult() override {
+  FuturePtr result_for_program() override {
     let_it_run();
     return future_->then(
         [comm = comm_](c10::ivalue::Future& ended) { return outcome(comm->health(), ended.hasError()); },
@@ -208,8 +217,8 @@ class DeviceWork final : public YaliWork {
     return with_torch_errors([&] { return request.has_ended(); });
   }
 
-  FuturePtr getFutureResult() override {
-    auto ended = c10::make_intrusive<c10::ivalue::Future>(c10::IntType::get());
+  FuturePtr result_for_program() override {
+    FuturePtr ended = make_result();
     const auto released = without_gil();
     with_torch_errors([&] {
       comm_->scheduler().gpu_waits.post([ended, work = c10::intrusive_ptr<DeviceWork>::reclaim_copy(this)] {
@@ -223,6 +232,8 @@ class DeviceWork final : public YaliWork {
     });
     return ended;
   }
+
+  FuturePtr result_for_recorder() override { return GpuResults::of(comm_, request); }
 
   bool isSuccess() const override { return exception() == nullptr; }
 

@@ -48,7 +48,7 @@ def main() -> int:
     )
     arguments = parser.parse_args()
     if arguments.action == "status":
-        return status.print_status(arguments.json, arguments.watch)
+        return status.print_status(arguments)
     if arguments.action == "doctor":
         return print_findings(examine(arguments.timeout), arguments.json)
     try:

@@ -16,6 +16,7 @@ endfunction()
 yali_test(plan_test.cpp -O2)
 yali_test(held_streams_test.cpp -O0)
 yali_test(ordering_test.cpp -O0)
+yali_test(stragglers_test.cpp -O1)
 
 add_executable(many_ranks ${PROJECT_SOURCE_DIR}/benchmarks/many_ranks.cpp)
 target_link_libraries(many_ranks PRIVATE yali::yali)

@@ -21,6 +21,11 @@ struct CpuWarp {
   static bool all(bool ok) { return ok; }
   static const MessageBatch::Channel& channel(const MessageBatch& batch) { return batch.channels[channel_index]; }
 
+  static Packet& times() {
+    thread_local Packet times;
+    return times;
+  }
+
   template <class Ready>
   static bool await(const MessageBatch& batch, const Label& label, Ready ready) {
     const auto start = std::chrono::steady_clock::now();

@@ -163,35 +163,6 @@ TEST(GpuMessages, APairTalksWithoutTheOthersAndAWrongTagIsAnError) {
   expect_error<MismatchError>("is 4 bytes with tag 1", [&] { recv(comm, data.data(), 2, peer, {.tag = 2}); });
 }
 
-TEST(Gpu, TheJobsDiagnosisNamesTheRankThatKernelsWaitFor) {
-  Comm& comm = world();
-  if (comm.size() < 2) GTEST_SKIP();
-  Array<float> data(std::vector<float>(8, 1));
-  const auto call = [&](bool is_message) {
-    if (!is_message) return static_cast<void>(allreduce(comm, in_place, data));
-    if (comm.rank() < 2) comm.rank() == 0 ? send(comm, data, 1) : recv(comm, data, 0);
-  };
-  for (const bool is_message : {false, true}) {
-    call(is_message);  // or the wait would be the set-up's
-    for (const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(10); comm.rank() == 0;) {
-      const detail::Job job = detail::find_own_job();
-      const auto is_that_call = [&](const detail::Wait& wait) {
-        return wait.is_on_gpu() && wait.awaited == std::vector{0} &&
-               describe(wait.action) == (is_message ? "a receive of 32 bytes" : "all_reduce(8 x float32, sum)");
-      };
-      const bool is_seen = std::ranges::any_of(job, [&](const detail::GroupStatus& group) {
-        return group.ranks.size() > 1 && std::ranges::any_of(group.ranks[1].waits, is_that_call);
-      });
-      if (is_seen && detail::Diagnosis(job).causes() == std::vector{0}) break;
-      if (std::chrono::steady_clock::now() < end) continue;
-      ADD_FAILURE() << detail::Diagnosis(job).line();
-      break;
-    }
-    call(is_message);
-    MPI_Barrier(MPI_COMM_WORLD);
-  }
-}
-
 TEST(GpuMessages, AWaitEndsAtTheTimeout) {
   Array<std::int16_t> data(pattern(2, 0));
   MPIComm comm(MPI_COMM_WORLD, kLongestWait);

@@ -153,7 +153,7 @@ TEST_F(OneProcess, RanksThatDifferAreRefusedBeforeAnythingRuns) {
   all.expect("allreduce in place", 1, [](int /*rank*/, int /*i*/) { return 200; });
 }
 
-TEST_F(OneProcess, TwoRanksWithSeparateOutputs) {
+TEST_F(OneProcess, TwoRanksWithSeparateOutputsAfterASuspension) {
   Comm comm(0, 0);
   const Array<float> send0({1, 2});
   const Array<float> send1({10, 20});
@@ -164,6 +164,10 @@ TEST_F(OneProcess, TwoRanksWithSeparateOutputs) {
                                 [&] { allreduce(comm, send0.data(), recv0.data(), host.data(), recv1.data(), 2); });
   expect_error<InvalidArgument>("`recv0` overlaps",
                                 [&] { allreduce(comm, send0.data(), recv0.data(), send1.data(), recv0.data(), 2); });
+  comm.suspend();
+  expect_error<InvalidArgument>("suspended",
+                                [&] { allreduce(comm, send0.data(), recv0.data(), send1.data(), recv1.data(), 2); });
+  comm.resume();
   allreduce(comm, send0.data(), recv0.data(), send1.data(), recv1.data(), 2);
   EXPECT_EQ(recv0.values(), (std::vector<float>{11, 22}));
   EXPECT_EQ(recv1.values(), recv0.values());

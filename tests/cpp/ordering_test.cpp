@@ -36,6 +36,10 @@ struct WeakLane {
       ok = !gives_up<Weak>(link, {awaited});
   }
 
+  void await_arrival(int peer, auto has_arrived) {
+    wait([&] { return has_arrived() ? 0 : rank_bit(peer); });
+  }
+
   bool sync() const { return ok; }
   void once(auto body) { body(); }
   void each_peer(auto body) { body(link.peer(1)); }

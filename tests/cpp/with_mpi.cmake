@@ -70,7 +70,8 @@ endif()
 
 # The same tests run on the stand-in for CUDA and on a GPU.
 function(gpu_suite name)
-  mpi_program(${name} collectives_test.cpp gpu_test.cpp gpu_islands_test.cpp one_process_test.cpp mpi_main.cpp ${ARGN})
+  mpi_program(${name} collectives_test.cpp gpu_test.cpp gpu_islands_test.cpp gpu_status_test.cpp suspension_test.cpp
+              one_process_test.cpp mpi_main.cpp ${ARGN})
   target_link_libraries(${name} PRIVATE GTest::gtest ${CMAKE_DL_LIBS})
   target_include_directories(${name} SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_compile_definitions(${name} PRIVATE YALI_TEST_ON_GPU)
@@ -83,8 +84,8 @@ mpi_test(fake_gpu_test OneProcess.* 1)
 mpi_test(fake_gpu_test -OneProcess.*:*ManagementLibrary* 2 3)
 set(across "Views.*:Subgroups.*:GpuIslands.*:GpuMessages.Sendrecv*:GpuMessages.ABatch*")
 set(on_nccl NCCL_MULTI_RANK_GPU_ENABLE=1)
-islands_test(fake_gpu_test "a;b;a" "Collectives/0*:${across}" ${on_nccl})
-islands_test(fake_gpu_test "a;a;b;b" "Collectives/3.*Reduce*:GpuIslands.*" ${on_nccl} YALI_FIXED_ORDER=1)
+islands_test(fake_gpu_test "a;b;a" "Collectives/0*:Suspension.*:${across}" ${on_nccl})
+islands_test(fake_gpu_test "a;a;b;b" "Collectives/3.*Reduce*:GpuIslands.*:Suspension.*" ${on_nccl} YALI_FIXED_ORDER=1)
 islands_test(fake_gpu_test "a;b;b;c" "Collectives/0*:GpuMessages.Sendrecv*" YALI_FIXED_ORDER=1) # through the host
 
 if(YALI_GPU_TESTS)

@@ -14,12 +14,13 @@ inline constexpr int kGpus = 2;
 
 // What tests can look at.
 inline thread_local int calls = 0;           // of the runtime and the driver, by this thread
+inline thread_local int launches = 0;        // likewise
 inline thread_local bool is_inside = false;  // of such a call
 inline std::atomic<unsigned> gpus_with_context = 0;
 inline std::atomic<int> device_synchronisations = 0;
+inline std::atomic<int> second_contexts = 0;
 inline std::atomic<int> workspace_mappings = 0;
 inline std::atomic<int> segment_mappings = 0;
-inline std::atomic<int> launches = 0;
 inline std::atomic<int> batch_launches = 0;
 inline std::atomic<int> nccl_config = 0;  // the cluster size that the latest communicator was given
 

@@ -1,6 +1,7 @@
 // What only the stand-in can show: which CUDA calls the host makes, and what it leaves behind.
 #define YALI_TEST_ON_GPU 1
 #include <dlfcn.h>
+#include <nvtx3/nvToolsExt.h>
 
 #include "../world.hpp"
 #include "fake.hpp"
@@ -68,6 +69,7 @@ TEST(Teardown, ACommunicatorLeavesNothingMappedAndNeverSynchronisesTheDevice) {
   Array<float> data(std::vector<float>(3'000'001));
   ASSERT_TRUE(soon([] { return fake::segment_mappings == 0; }));
   const int workspaces = fake::workspace_mappings;
+  const int synchronisations = fake::device_synchronisations;
   {
     MPIComm comm(MPI_COMM_WORLD, kLongestWait);
     ASSERT_TRUE(register_buffer(comm, data.data()));
@@ -78,7 +80,55 @@ TEST(Teardown, ACommunicatorLeavesNothingMappedAndNeverSynchronisesTheDevice) {
   }
   EXPECT_EQ(fake::segment_mappings, 0);
   EXPECT_LE(fake::workspace_mappings, workspaces);
-  EXPECT_EQ(fake::device_synchronisations, 0);
+  EXPECT_EQ(fake::device_synchronisations, synchronisations);
+}
+
+TEST(Teardown, ASuspendedCommunicatorHasNothingMapped) {
+  Array<float> data(std::vector<float>(3'000'001));
+  ASSERT_TRUE(soon([] { return fake::segment_mappings == 0; }));
+  const int workspaces = fake::workspace_mappings;
+  MPIComm comm(MPI_COMM_WORLD, kLongestWait);
+  ASSERT_TRUE(register_buffer(comm, data.data()));
+  sendrecv(comm, data, (comm.rank() + 1) % comm.size(), data, (comm.rank() + comm.size() - 1) % comm.size());
+  barrier(comm);
+  EXPECT_EQ(fake::second_contexts, 1);
+  comm.suspend();
+  EXPECT_EQ(fake::segment_mappings, 0);
+  EXPECT_EQ(fake::second_contexts, 0);
+  EXPECT_LE(fake::workspace_mappings, workspaces);
+}
+
+thread_local std::vector<std::string>* ranges = nullptr;
+
+/// As a profiler does it, before the first range.
+const bool kTakesRanges = (InitializeInjectionNvtx2_fnptr = [](NvtxGetExportTableFunc_t table_of) {
+                            NvtxFunctionTable functions = nullptr;
+                            unsigned count = 0;
+                            static_cast<const NvtxExportTableCallbacks*>(table_of(NVTX_ETID_CALLBACKS))
+                                ->GetModuleFunctionTable(NVTX_CB_MODULE_CORE2, &functions, &count);
+                            const auto push = +[](nvtxDomainHandle_t /*domain*/, const nvtxEventAttributes_t* range) {
+                              if (ranges != nullptr)
+                                ranges->push_back(detail::join(range->message.ascii, " ", range->payload.ullValue));
+                              return 0;
+                            };
+                            const auto pop = +[](nvtxDomainHandle_t /*domain*/) {
+                              if (ranges != nullptr) ranges->emplace_back("end");
+                              return 0;
+                            };
+                            *functions[NVTX_CBID_CORE2_DomainRangePushEx] = reinterpret_cast<NvtxFunctionPointer>(push);
+                            *functions[NVTX_CBID_CORE2_DomainRangePop] = reinterpret_cast<NvtxFunctionPointer>(pop);
+                            return 1;
+                          }) != nullptr;
+
+TEST(Nvtx, EachCallIsARangeWithItsBytes) {
+  Array<float> data(std::vector<float>(3));
+  std::vector<float> on_host(5);
+  std::vector<std::string> seen;
+  ranges = &seen;
+  allreduce(world(), in_place, data);
+  broadcast(world(), on_host, 0);
+  ranges = nullptr;
+  EXPECT_EQ(seen, (std::vector<std::string>{"all_reduce 12", "end", "broadcast 20", "end"}));
 }
 
 TEST(Teardown, AFreedSegmentIsUnmappedByThePeers) {

@@ -14,6 +14,8 @@ using namespace detail::cuda;
 
 struct Memory : cpu::Memory {
   static void sleep() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
+  /// A GPU's clock has nothing to do with the machine's.
+  static std::uint64_t now_ns() { return cpu::Memory::now_ns() + (std::uint64_t{1} << 60); }
 };
 
 struct Traits {
@@ -115,6 +117,11 @@ void scale(Scaling step) {
   for (std::size_t i = 0; i < step.count; ++i) step.run(i);
 }
 
+void copy_history(const History* history, HistoryCopy* copy) {
+  copy->history = *history;
+  Memory::release(copy->time_ns, Memory::now_ns());
+}
+
 void header(IslandHeader* to, IslandHeader own, const double* factor_at, const std::uint64_t* notice) {
   *to = {own.fingerprint, factor_at != nullptr ? *factor_at : own.factor,
          notice != nullptr ? Memory::load(*notice) : 0};
@@ -149,10 +156,11 @@ auto launchable(void (*kernel)(Parameters...)) {
 }
 
 const Kernel kCollective = launchable(collective);
-const bool kIsInstalled = install({[](const Fingerprint& /*call*/, const Plan& /*plan*/) { return kCollective; },
-                                   launchable(gate), launchable(mixed), launchable(batch), launchable(messages),
-                                   launchable(mark), launchable(path_test), launchable(pack), launchable(scale)}) &&
-                          install(NetKernels{launchable(header), launchable(combine_islands)});
+const bool kIsInstalled =
+    install({[](const Fingerprint& /*call*/, const Plan& /*plan*/) { return kCollective; }, launchable(gate),
+             launchable(mixed), launchable(batch), launchable(messages), launchable(mark), launchable(path_test),
+             launchable(pack), launchable(scale), launchable(copy_history)}) &&
+    install(NetKernels{launchable(header), launchable(combine_islands)});
 
 }  // namespace
 }  // namespace yali::fake

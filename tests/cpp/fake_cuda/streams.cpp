@@ -119,8 +119,15 @@ CUresult pop_context(CUcontext* /*popped*/) {
 
 CUresult create_context(CUcontext* made, unsigned /*flags*/, CUdevice gpu) {
   gpus_with_context |= 1U << gpu;
+  ++second_contexts;
   outer_context = std::exchange(context, 1 + kGpus + gpu);
   return get_context(made);
+}
+
+CUresult destroy_context(CUcontext /*destroyed*/) {
+  --second_contexts;
+  await_all_streams();
+  return CUDA_SUCCESS;
 }
 
 CUresult set_limit(CUlimit /*limit*/, std::size_t /*value*/) { return CUDA_SUCCESS; }
@@ -188,6 +195,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
                                                {"cuCtxPushCurrent", reinterpret_cast<void*>(push_context)},
                                                {"cuCtxPopCurrent", reinterpret_cast<void*>(pop_context)},
                                                {"cuCtxCreate", reinterpret_cast<void*>(create_context)},
+                                               {"cuCtxDestroy", reinterpret_cast<void*>(destroy_context)},
                                                {"cuStreamWriteValue64", reinterpret_cast<void*>(write_value)},
                                                {"cuGraphAddBatchMemOpNode", reinterpret_cast<void*>(add_write_node)},
                                                {"cuGraphAddDependencies", reinterpret_cast<void*>(change_edges)},
@@ -277,6 +285,8 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
   const Entry entry;
   return give(event, new CUevent_st{current_gpu()});
 }
+
+cudaError_t cudaEventElapsedTime(float*, cudaEvent_t, cudaEvent_t) { return cudaErrorNotSupported; }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
   const Entry entry;

@@ -10,7 +10,7 @@ add_compile_options(-Wall -Wextra)
 function(nccl_suite name)
   add_executable(${name} calls_test.cpp communicators_test.cpp main.cpp)
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON)
-  target_link_libraries(${name} PRIVATE yali::yali GTest::gtest ${ARGN})
+  target_link_libraries(${name} PRIVATE yali::yali GTest::gtest ${CMAKE_DL_LIBS} ${ARGN})
 endfunction()
 
 add_library(fake_engine SHARED ${PROJECT_SOURCE_DIR}/csrc/nccl/engine.cpp ../fake_cuda/streams.cpp

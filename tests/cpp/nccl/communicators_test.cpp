@@ -1,4 +1,6 @@
 // Making, dividing and losing communicators through NCCL's interface.
+#include <dlfcn.h>
+
 #include <csignal>
 
 #include "ranks.hpp"
@@ -105,6 +107,46 @@ TEST(Nccl, OneThreadDrivesSeveralRanks) {
     for (const auto& pair : comms) {
       for (ncclComm_t comm : pair) EXPECT_OK(ncclCommDestroy(comm));
     }
+  }));
+}
+
+TEST(Nccl, AGraphReplaysAfterOneThreadHasSuspendedAndResumedSeveralRanks) {
+  // They are newer than the header may be.
+  const auto suspend = reinterpret_cast<ncclResult_t (*)(ncclComm_t, int)>(dlsym(RTLD_DEFAULT, "ncclCommSuspend"));
+  const auto resume = reinterpret_cast<ncclResult_t (*)(ncclComm_t)>(dlsym(RTLD_DEFAULT, "ncclCommResume"));
+  const auto stats =
+      reinterpret_cast<ncclResult_t (*)(ncclComm_t, int, std::uint64_t*)>(dlsym(RTLD_DEFAULT, "ncclCommMemStats"));
+  if (suspend == nullptr) GTEST_SKIP() << "needs NCCL 2.29.7";
+  expect_served(run_ranks(1, [&](Rank& /*me*/) {
+    const int devices[] = {0, 1 % count_gpus()};
+    ncclComm_t comms[2] = {};
+    cudaStream_t streams[2] = {};
+    cudaGraphExec_t replays[2] = {};
+    float* values[2] = {};
+    EXPECT_OK(ncclCommInitAll(comms, 2, devices));
+    for (const int rank : {0, 1}) {
+      EXPECT_OK(cudaSetDevice(devices[rank]));
+      values[rank] = filled(1, static_cast<float>(rank + 1));
+      cudaGraph_t graph = nullptr;
+      EXPECT_OK(cudaStreamBeginCapture(streams[rank] = new_stream(), cudaStreamCaptureModeGlobal));
+      EXPECT_OK(ncclAllReduce(values[rank], values[rank], 1, ncclFloat, ncclSum, comms[rank], streams[rank]));
+      EXPECT_OK(cudaStreamEndCapture(streams[rank], &graph));
+      EXPECT_OK(cudaGraphInstantiate(&replays[rank], graph, 0));
+    }
+    const auto on_both = [&](auto call) {
+      EXPECT_OK(ncclGroupStart());
+      for (ncclComm_t comm : comms) EXPECT_OK(call(comm));
+      EXPECT_OK(ncclGroupEnd());
+    };
+    std::uint64_t suspendable = 0;
+    EXPECT_OK(stats(comms[0], 0, &suspendable));
+    EXPECT_GT(suspendable, 1 << 20);
+    on_both([&](ncclComm_t comm) { return suspend(comm, 1); });
+    EXPECT_EQ(ncclAllReduce(values[0], values[0], 1, ncclFloat, ncclSum, comms[0], streams[0]), ncclInvalidArgument);
+    EXPECT_TRUE(has(ncclGetLastError(nullptr), "suspended"));
+    on_both(resume);
+    for (const int rank : {0, 1}) EXPECT_OK(cudaGraphLaunch(replays[rank], streams[rank]));
+    for (const int rank : {0, 1}) EXPECT_EQ(download(values[rank], 1, streams[rank])[0], 3);
   }));
 }
 

@@ -21,6 +21,7 @@ struct ncclComm {
   int size;
   int device;
   bool blocks;
+  bool is_suspended = false;
   int rounds = 0;
   int next_operator = 1000;
   std::atomic<ncclResult_t> state = ncclSuccess;
@@ -190,6 +191,18 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) __attribute__((alias("ncclCommDestroy")));
+
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int) {
+  return std::exchange(comm->is_suspended, true) ? ncclInvalidUsage : run(comm, [] {});
+}
+
+ncclResult_t ncclCommResume(ncclComm_t comm) {
+  return std::exchange(comm->is_suspended, false) ? run(comm, [] {}) : ncclInvalidUsage;
+}
+
+ncclResult_t ncclCommMemStats(ncclComm_t comm, int kind, uint64_t* value) {
+  return *value = kind == 1 && comm->is_suspended ? 1 : 0, ncclSuccess;
+}
 
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void*, ncclDataType_t, ncclScalarResidence_t, ncclComm_t comm) {
   return *op = static_cast<ncclRedOp_t>(++comm->next_operator), ncclSuccess;

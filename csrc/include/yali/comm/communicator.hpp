@@ -47,6 +47,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   /// Collectives, with the results that they would have one after the other. See GpuExecutor::run.
   Request enqueue(std::span<const Call> calls, const Placement& where) {
+    const Fingerprint first = calls.empty() ? Fingerprint{} : calls[0].fingerprint;
+    const NvtxRange range(calls.size() == 1 ? name(first.collective) : "coalesced", first.bytes);
     for (const Call& call : calls) check(call, where);
     const Timeout limit = timeout(where.timeout);
     if (where.gpu) {
@@ -65,6 +67,10 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   /// Messages, which make progress together.
   Request enqueue(std::span<const Transfer> transfers, const Placement& where) {
+    const NvtxRange range(transfers.size() != 1 ? "messages"
+                          : transfers[0].sends  ? "send"
+                                                : "recv",
+                          transfers.empty() ? 0 : transfers[0].bytes);
     for (const Transfer& transfer : transfers) {
       if (transfer.peer != kAnyPeer) checked_rank(transfer.peer, size(), "peer");
     }
@@ -86,19 +92,21 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
                           .keeps_order = where.keeps_order,
                           .is_step = true};
     if (!where.gpu) return on_host(scheduler_.cpu_calls, where, [steps, inner] { steps(inner); });
-    return on_gpu({.gpu = where.gpu, .wants_request = where.wants_request}, 0, [&](Gpu /*gpu*/) {
-      steps(inner);
-      return nullptr;
-    });
+    return on_gpu({.gpu = where.gpu, .wants_request = where.wants_request, .is_timed = where.is_timed}, 0,
+                  [&](Gpu /*gpu*/) {
+                    steps(inner);
+                    return nullptr;
+                  });
   }
 
   /// The hosts meet, each after its GPU collectives and the work of its stream `after`. Once the group has used the GPU
   /// this is apart from the CPU's collectives, which another thread may be making to save a checkpoint.
   Request meet_after(std::optional<Gpu> after, const Placement& where) {
     health().check_not_forked();
+    const NvtxRange range(name(Collective::kBarrier), 0);
     // Across machines NCCL does it, so that no rank hears from all others.
-    const bool is_on_nccl =
-        after && router_.gpu_route() == Route::kAcrossIslands && connections_.gpu_collectives.has_nccl();
+    const bool is_on_nccl = after && !is_suspended() && router_.gpu_route() == Route::kAcrossIslands &&
+                            connections_.gpu_collectives.has_nccl();
     const Call barrier{};
     if (is_on_nccl) enqueue({&barrier, 1}, {.gpu = after, .timeout = where.timeout, .wants_request = false});
     if (after) router_.follow(after->stream);
@@ -113,7 +121,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
           if (is_on_nccl) return health().check();
           std::vector<int> all(size());
           std::iota(all.begin(), all.end(), 0);
-          connections_.messenger.meet(all, "barrier()", limit);
+          connections_.messenger.meet(all, Messenger::kBarrier, limit);
         });
   }
 
@@ -165,6 +173,15 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   Usage usage(bool on_gpu) {
     health().check_not_forked();
     return on_gpu ? router_.gpu_usage() : router_.cpu_usage();
+  }
+
+  [[nodiscard]] bool is_suspended() const { return router_.is_suspended(); }
+
+  /// Hands the group's GPU memory and mappings back, or takes them again at the same addresses. Every rank calls it.
+  /// Suspending first waits for all work on this rank's GPU.
+  void set_suspended(bool is_suspended) {
+    health().check_not_forked();
+    router_.set_suspended(is_suspended, device_ < 0 ? std::nullopt : std::optional(device_.load()), timeout());
   }
 
   /// For a new group of these ranks, of which this is number `index`. Each of them calls it with the same `name`, which
@@ -237,13 +254,15 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     Gpu gpu = where.gpu.value_or(Gpu{});
     claim_gpu(gpu.device);
     if (where.async) gpu = {gpu.device, scheduler_.fork(gpu, channel), /*runs_beside=*/true};
+    std::shared_ptr<GpuEvent> start =
+        where.is_timed && !gpu_runtime->is_capturing(gpu) ? gpu_runtime->record(gpu, /*is_timed=*/true) : nullptr;
     if (where.staging) where.staging->copy_in(gpu.stream);
     std::shared_ptr<GpuEvent> end = launch(gpu);
     if (where.staging) where.staging->copy_out(gpu.stream);
     errors_before_gpu_call_.store(errors, std::memory_order_relaxed);
     if (!where.wants_request) return {};
-    if (!end || where.staging) end = gpu_runtime->record(gpu);
-    return Request({.owner = as_owner(), .event = std::move(end), .ran_on = gpu.stream});
+    if (!end || where.staging || start) end = gpu_runtime->record(gpu, /*is_timed=*/start != nullptr);
+    return Request({.owner = as_owner(), .event = std::move(end), .start = std::move(start), .ran_on = gpu.stream});
   }
 
   static bool runs_here(const Placement& where) { return !where.async && !where.on_done; }
@@ -252,8 +271,13 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   Request on_host(HostQueue& queue, const Placement& where, Body body) {
     health().check_not_forked();
     if (runs_here(where)) {
+      const auto completion = where.is_timed ? std::make_shared<Completion>() : nullptr;
+      if (completion) completion->duration.start();
       where.is_step ? body() : queue.run(std::ref(body));
-      return {};
+      if (!completion) return {};
+      completion->duration.stop();
+      completion->finish(nullptr);
+      return Request({as_owner(), completion});
     }
     check_takes_threads();
     Request request({as_owner(), scheduler_.post(queue, std::move(body), where.on_done)});
@@ -267,7 +291,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     health().check_usable();
     if (where.async) check_takes_threads();
     const auto completion = std::make_shared<Completion>();
-
+    completion->duration.start();
     if (where.staging) where.staging->copy_in(nullptr);
     const std::shared_ptr<const Waiters> waiters(completion, &completion->waiters);
     start(Deadline{timeout(where.timeout), where.is_timed_in_wait ? waiters : nullptr},
@@ -277,6 +301,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
             } catch (const std::exception&) {
               error = std::current_exception();
             }
+            completion->duration.stop();
             if (on_done) on_done(error);
             completion->finish(error);
           });

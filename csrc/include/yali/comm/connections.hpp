@@ -1,6 +1,7 @@
 // Sets a group up, and owns what that makes. The ranks meet at once, and each executor waits for its first use.
 #pragma once
 
+#include "yali/control/long_waits.hpp"
 #include "yali/cpu/executor.hpp"
 #include "yali/cpu/message_bootstrap.hpp"
 #include "yali/net/gpu_collectives.hpp"
@@ -107,6 +108,33 @@ class Connections {
     return usage;
   }
 
+  // These two wait for the island's ranks. No GPU call may be made meanwhile, or between them.
+
+  /// `device` is the one that this rank has used, if any.
+  void suspend(std::optional<int> device, Timeout timeout) {
+    // Only the whole GPU can be asked whether a graph's replays have ended. NCCL's suspend does the same.
+    const auto on_gpu = [&, this](void (GpuRuntime::*step)(int)) {
+      if (!device) return;
+      const auto end = run_detached([step, gpu = *device] { (gpu_runtime->*step)(gpu); });
+      await_gpu(health, Action::setup("suspend()"), timeout, [&] { return has_ended(end); });
+    };
+    on_gpu(&GpuRuntime::synchronise);
+    health.check();
+    Rendezvous island = rendezvous_of(gpu_island, "suspend()");
+    island.all_succeed("end of the GPU's calls", timeout, [] {});
+    for (Suspendable* part : suspendables()) part->suspend(timeout);
+    if (gpu_.tested_memory) gpu_.tested_memory = std::make_shared<char>();  // it still says that there is no path
+    island.all_succeed("end of the mappings", timeout, [] {});
+    on_gpu(&GpuRuntime::trim);
+  }
+
+  void resume(Timeout timeout) {
+    Rendezvous island = rendezvous_of(gpu_island, "resume()");
+    for (Suspendable* part : suspendables()) part->resume(island, timeout);
+    // A rank that has failed meanwhile could leave no notice.
+    if (const std::optional<Failure> failure = health.page().first_failure()) raise(*failure);
+  }
+
   /// Waits for the queued GPU calls, frees the workspaces and tells the peers. No call may be running.
   void close() {
     monitor.drain();
@@ -175,12 +203,20 @@ class Connections {
     return started;
   }
 
-  /// Over the bootstrap if the island is the whole group, and otherwise over host messages.
-  Rendezvous rendezvous_of(const Island& island) {
+  /// Over the bootstrap if the island is the whole group, and otherwise over host messages. So does one with a
+  /// `purpose`, since a bootstrap takes each topic only once.
+  Rendezvous rendezvous_of(const Island& island, const char* purpose = nullptr) {
     std::vector<int> all(island.size());
     std::iota(all.begin(), all.end(), 0);
-    const bool has_bootstrap = island.size() == topology.size() && !borrows_bootstrap_;
-    return rendezvous_among(island, all, messenger, "set-up", has_bootstrap ? bootstrap_ : nullptr);
+    const bool has_bootstrap = island.size() == topology.size() && !borrows_bootstrap_ && purpose == nullptr;
+    return rendezvous_among(island, all, messenger, purpose != nullptr ? purpose : "set-up",
+                            has_bootstrap ? bootstrap_ : nullptr);
+  }
+
+  std::vector<Suspendable*> suspendables() {
+    std::vector<Suspendable*> parts{gpu_.executor.get(), gpu_messenger_.get(), &monitor};
+    std::erase(parts, nullptr);
+    return parts;
   }
 
   void watch(Monitored& executor) {

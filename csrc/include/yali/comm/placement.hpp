@@ -22,6 +22,7 @@ struct Placement {
   bool wants_request = true;                                        // if not, a GPU call returns an empty one
   std::shared_ptr<Staging> staging = nullptr;
   bool keeps_order = false;  // a GPU reduction across islands has the fixed order, and not NCCL's
+  bool is_timed = false;     // its request has a duration, as that of an asynchronous host call always has
 
   // For the host.
   Done on_done = nullptr;                 // it must not throw

@@ -9,6 +9,20 @@
 namespace yali {
 namespace detail {
 
+class Stopwatch {
+ public:
+  void start() { started_ = monotonic_now(); }
+  void stop() { taken_ = monotonic_now() - started_; }
+  /// Any thread. Nothing until it has been stopped.
+  [[nodiscard]] std::optional<Timeout> read() const {
+    return taken_.load() < Timeout() ? std::nullopt : std::optional(taken_.load());
+  }
+
+ private:
+  Timeout started_{};
+  std::atomic<Timeout> taken_ = Timeout(-1);
+};
+
 /// The end of a call on host buffers.
 class Completion {
  public:
@@ -30,6 +44,7 @@ class Completion {
 
   HostQueue* queue = nullptr;  // null for messages
   Waiters waiters;
+  Stopwatch duration;
 
  private:
   std::mutex mutex_;
@@ -48,6 +63,7 @@ class Request {
     std::weak_ptr<detail::Messenger> owner;  // it keeps the whole communicator alive while it is locked
     std::shared_ptr<detail::Completion> completion = nullptr;
     std::shared_ptr<detail::GpuEvent> event = nullptr;
+    std::shared_ptr<detail::GpuEvent> start = nullptr;  // if it is timed
     CudaStream ran_on = nullptr;
     std::optional<CudaStream> waiter = std::nullopt;  // the stream that wait() orders, in place of blocking
   };
@@ -87,7 +103,14 @@ class Request {
     return (owner && owner->health().failure() && detail::HeldStreams::any()) || state_.event->has_passed();
   }
 
-  // These two are the library's own.
+  // The rest is the library's own.
+
+  /// Nothing unless the call has ended and was timed.
+  [[nodiscard]] std::optional<detail::Timeout> duration() const {
+    if (state_.completion) return state_.completion->duration.read();
+    return state_.start && state_.event->has_passed() ? std::optional(state_.event->time_since(*state_.start))
+                                                      : std::nullopt;
+  }
 
   /// For a callback that is about to wait for this later call, which it would otherwise hold up.
   void pass_callback() const {

@@ -34,6 +34,7 @@ class Router {
 
   void connect(std::span<const Transfer> transfers, int device, Timeout timeout) {
     const std::lock_guard lock(gpu_messages_);
+    check_not_suspended();
     health_.guard([&] { connections_.gpu_messenger(device).connect(transfers, timeout); });
   }
 
@@ -51,6 +52,7 @@ class Router {
   /// Returns their end if that has been recorded anyway, and a request is wanted.
   std::shared_ptr<GpuEvent> run(std::span<const Call> calls, Gpu gpu, Timeout timeout, const Placement& where) {
     std::unique_lock lock(gpu_calls_);
+    check_not_suspended();
     std::shared_ptr<GpuEvent> end;
     health_.guard([&] {
       for (const Call& call : calls) health_.page().note_call(call.fingerprint, /*on_gpu=*/true);
@@ -71,12 +73,14 @@ class Router {
   /// For a call that another rank of this process launches.
   Companion as_companion(const Call& call) {
     health_.check_usable();
+    check_not_suspended();
     health_.page().note_call(call.fingerprint, /*on_gpu=*/true);
     return {connections_.gpu_executor(), &call};
   }
 
   void run(std::span<const Transfer> transfers, Gpu gpu, Timeout timeout) {
     const std::lock_guard lock(gpu_messages_);
+    check_not_suspended();
     health_.page().note_activity();
     health_.guard([&] {
       GpuMessenger* messenger =
@@ -107,7 +111,20 @@ class Router {
   /// See GpuExecutor::keep_mapped.
   bool keep_mapped(const std::byte* buffer) {
     const std::lock_guard lock(gpu_calls_);
+    check_not_suspended();
     return connections_.gpu_executor() != nullptr && connections_.gpu_executor()->keep_mapped(buffer);
+  }
+
+  [[nodiscard]] bool is_suspended() const { return is_suspended_; }
+
+  void set_suspended(bool is_suspended, std::optional<int> device, Timeout timeout) {
+    const std::scoped_lock lock(gpu_calls_, gpu_messages_);
+    health_.guard([&, this] {
+      if (is_suspended == is_suspended_)
+        throw InvalidArgument(is_suspended ? "the group is suspended already" : "the group is not suspended");
+      is_suspended ? connections_.suspend(device, timeout) : connections_.resume(timeout);
+      is_suspended_ = is_suspended;
+    });
   }
 
   Usage cpu_usage() {
@@ -141,6 +158,12 @@ class Router {
  private:
   static constexpr const char* kSharedMemory = "shared_memory";
 
+  void check_not_suspended() const {
+    if (!is_suspended_) return;
+    health_.check_usable();
+    throw InvalidArgument("the group is suspended, and takes no GPU call before resume()");
+  }
+
   [[nodiscard]] std::string host_path() const {
     return cpu_route() == Route::kIsland ? kSharedMemory : connections_.network->name();
   }
@@ -156,6 +179,7 @@ class Router {
 
   Route connect_gpu(int device, Timeout timeout) {
     if (gpu_route_ != Route::kUnknown) return gpu_route_;
+    check_not_suspended();
     if (topology_.gpu_islands.count() == 1 && connections_.connect_gpu(device, timeout).executor)
       return gpu_route_ = Route::kIsland;
     connections_.monitor.start();
@@ -208,6 +232,7 @@ class Router {
   std::mutex cpu_calls_;
   std::mutex gpu_calls_;
   std::mutex gpu_messages_;
+  std::atomic<bool> is_suspended_ = false;
   std::atomic<bool> is_cpu_connected_ = false;
   std::atomic<Route> gpu_route_ = Route::kUnknown;
   bool logs_cpu_ = connections_.host_island.config().logs_info;

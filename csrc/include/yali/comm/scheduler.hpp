@@ -29,12 +29,14 @@ class Scheduler {
     try {
       queue.post([this, completion, body = std::move(body), on_done = std::move(on_done)] {
         std::exception_ptr error;
+        completion->duration.start();
         try {
           body();
         } catch (const std::exception&) {
           // Later calls are queued already. If this one never reached the peers, they would take the next for it.
           health_.fail(to_failure(error = std::current_exception(), health_.rank()), Health::Loss::kResult);
         }
+        completion->duration.stop();
         HostQueue::note_callbacks();
         if (on_done) on_done(error);
         completion->finish(error);

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <map>
 
-#include "yali/control/status_page.hpp"
 #include "yali/control/survey.hpp"
 #include "yali/core/islands.hpp"
 
@@ -21,7 +20,7 @@ inline std::string describe(const Action& action) {
 class Diagnosis {
  public:
   /// `job` must outlive it.
-  explicit Diagnosis(const Job& job) {
+  explicit Diagnosis(const Job& job) : job_(job) {
     std::map<std::pair<pid_t, int>, int> numbers;  // a process may have several ranks
     int unnumbered = job.empty() ? 0 : job[0].size;
     for (const GroupStatus& group : job) {
@@ -38,13 +37,14 @@ class Diagnosis {
     }
     for (const GroupStatus& group : job) {
       for (const RankStatus& rank : group.ranks) {
-        for (const Wait& wait : rank.waits) add(group, rank, wait, job[0]);
+        for (const Wait& wait : rank.waits) add(group, rank, wait);
       }
     }
   }
 
   /// The job's number of a group's rank, unless that is on another island and only the group knows it.
   [[nodiscard]] std::optional<int> number(const GroupStatus& group, int rank) const {
+    if (&group == job_.data()) return rank;
     const auto found = numbers_.find({&group, rank});
     return found == numbers_.end() ? std::nullopt : std::optional(found->second);
   }
@@ -96,6 +96,34 @@ class Diagnosis {
     return text;
   }
 
+  /// The ranks that are persistently last in a group, but for those that another such rank holds up elsewhere.
+  [[nodiscard]] std::map<int, Lateness> stragglers() const {
+    std::map<int, Lateness> late;
+    std::map<int, float> held_up;
+    for (const GroupStatus& group : job_) {
+      float longest = 0;
+      for (const RankStatus& rank : group.ranks) longest = std::max(longest, rank.lateness.share);
+      for (const RankStatus& rank : group.ranks) {
+        const int own = numbers_.at({&group, rank.last.rank});
+        if (rank.lateness.share == 0) held_up[own] += longest;
+        if (rank.lateness.share > late[own].share) late[own] = rank.lateness;
+      }
+    }
+    std::erase_if(late, [&](const auto& entry) { return entry.second.share <= 2 * held_up[entry.first]; });
+    return late;
+  }
+
+  /// Empty if there are none.
+  [[nodiscard]] std::string line_on_stragglers() const {
+    std::string text;
+    for (const auto& [rank, lateness] : stragglers()) {
+      text += join(text.empty() ? "" : ". Also, ", "rank ", rank, " (pid ", nodes_.at(rank).pid,
+                   ") is persistently last: the others have waited for it ", std::lround(100 * lateness.share),
+                   "% of the last ", std::ceil(lateness.seconds), " s");
+    }
+    return text;
+  }
+
   /// Stands for ranks of other islands that have no number in the job.
   static constexpr int kElsewhere = -1;
 
@@ -117,10 +145,10 @@ class Diagnosis {
     std::vector<Edge> edges;
   };
 
-  void add(const GroupStatus& group, const RankStatus& rank, const Wait& wait, const GroupStatus& world) {
+  void add(const GroupStatus& group, const RankStatus& rank, const Wait& wait) {
     const int from = numbers_.at({&group, rank.last.rank});
     for (const int peer : wait.awaited) {
-      const int to = number(group, peer).value_or(&group == &world ? peer : kElsewhere);
+      const int to = number(group, peer).value_or(kElsewhere);
       if (to == from) continue;
       nodes_[to].awaited_since = std::min(nodes_[to].awaited_since.value_or(wait.since), wait.since);
       nodes_[from].edges.push_back({to, &wait, &group});
@@ -197,39 +225,10 @@ class Diagnosis {
     return text;
   }
 
+  const Job& job_;
   Timeout now_ = monotonic_now();
   std::map<std::pair<const GroupStatus*, int>, int> numbers_;
   std::map<int, Node> nodes_;
-};
-
-/// Prints the job's line once for a wait that has lasted `limit`, unless an older wait of the job does.
-class LongWaits {
- public:
-  LongWaits(const StatusPage& page, Timeout limit) : page_(page), limit_(limit) {}
-
-  /// On the watchdog's thread.
-  void operator()() {
-    const std::optional<Timeout> since = page_.waiting_since();
-    if (!since || since == told_ || limit_ == Timeout() || monotonic_now() - *since < limit_) return;
-    told_ = since;
-    const Job job = find_own_job();
-    for (const GroupStatus& group : job) {
-      for (const RankStatus& rank : group.ranks) {
-        const auto is_older = [&, this](const Wait& wait) {
-          // A receive that listens for hours must not silence all else.
-          if (wait.action.is_message() && *since - wait.since > limit_) return false;
-          return std::pair(wait.since, rank.pid) < std::pair(*since, getpid());
-        };
-        if (std::ranges::any_of(rank.waits, is_older)) return;
-      }
-    }
-    if (const std::string line = Diagnosis(job).line(); !line.empty()) log_line("warning: a long wait: " + line);
-  }
-
- private:
-  const StatusPage& page_;
-  Timeout limit_;
-  std::optional<Timeout> told_;
 };
 
 }  // namespace yali::detail

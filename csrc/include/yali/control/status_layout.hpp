@@ -3,6 +3,8 @@
 
 #include <pthread.h>
 
+#include <numeric>
+
 #include "yali/control/wait.hpp"
 #include "yali/core/version.hpp"
 #include "yali/os/procfs.hpp"
@@ -80,7 +82,27 @@ struct Entry {
   WaitSlot waits[Wait::kSources];
   Text<320> error;
   Slate note;
+  std::atomic<std::int64_t> waited_ns[kMaxHostRanks];  // for each rank of the island
+  std::atomic<std::int64_t> waited_across_ns;
+  std::atomic<Lateness> lateness;
   LastCall last[2];  // on the host and on the GPU
+};
+
+/// A rank's latest calls. A reader tells by the sum whether a slot was being written.
+struct Past {
+  using Words = std::array<std::uint64_t, sizeof(PastCall) / sizeof(std::uint64_t)>;
+
+  struct Slot {
+    Words words;
+    std::uint64_t sum;
+  };
+
+  static std::uint64_t sum_of(const Words& words) {
+    return std::accumulate(words.begin(), words.end(), std::uint64_t{1});
+  }
+
+  std::atomic<std::uint64_t> count;
+  Slot slots[History::kRecords];
 };
 
 struct Head {
@@ -121,6 +143,12 @@ inline std::vector<Wait> waits_of(const Entry& entry, std::span<const Entry> isl
   return waits;
 }
 
+inline Timeout awaited_for(const Entry& entry, std::span<const Entry> island) {
+  std::int64_t sum = 0;
+  for (const Entry& mate : island) sum += mate.waited_ns[&entry - island.data()];
+  return Timeout(sum / std::max<std::int64_t>(std::ssize(island) - 1, 1));
+}
+
 inline RankStatus status_of(const Entry& entry, std::span<const Entry> island) {
   using Shown = RankStatus::State;
   constexpr Timeout kFrozen = std::chrono::seconds(5);  // a shorter silence may be a busy machine's
@@ -129,24 +157,48 @@ inline RankStatus status_of(const Entry& entry, std::span<const Entry> island) {
                       : is_dead                                                             ? Shown::kDead
                       : is_stopped(entry.pid) || Timeout(now() - entry.heartbeat) > kFrozen ? Shown::kStopped
                                                                                             : Shown::kRunning;
-  return {entry.pid, state, last_calls_of(entry), Timeout(entry.called_at),
-          state == Shown::kRunning ? waits_of(entry, island) : std::vector<Wait>()};
+  return {entry.pid,
+          state,
+          last_calls_of(entry),
+          Timeout(entry.called_at),
+          state == Shown::kRunning ? waits_of(entry, island) : std::vector<Wait>(),
+          awaited_for(entry, island),
+          Timeout(entry.waited_across_ns),
+          entry.lateness};
 }
 
-/// Only the entries of ranks that exist take memory.
-constexpr std::size_t bytes(std::size_t ranks) { return sizeof(Page) - (kMaxHostRanks - ranks) * sizeof(Entry); }
+/// The entries of the ranks that exist, and then each one's Past.
+constexpr std::size_t past_at(std::size_t ranks, std::size_t rank) {
+  return sizeof(Page) - (kMaxHostRanks - ranks) * sizeof(Entry) + rank * sizeof(Past);
+}
+
+constexpr std::size_t bytes(std::size_t ranks) { return past_at(ranks, ranks); }
+
+inline std::vector<PastCall> read_history(const Descriptor& file, std::size_t at) {
+  const auto past = std::make_unique<Past>();
+  std::vector<PastCall> calls;
+  if (pread(file.number(), past.get(), sizeof(Past), static_cast<off_t>(at)) < 0) return calls;
+  for (const auto& [words, sum] : past->slots) {
+    if (sum == Past::sum_of(words)) calls.push_back(bits_as<PastCall>(words));
+  }
+  std::ranges::sort(calls, {}, &PastCall::start);
+  return calls;
+}
 
 /// Nothing unless the file is a status page of this version.
-inline std::optional<GroupStatus> read(const std::filesystem::path& path) {
+inline std::optional<GroupStatus> read(const std::filesystem::path& path, bool with_history) {
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   Head head{};
   if (pread(file.number(), &head, sizeof(head), 0) != sizeof(head) || head.format != format()) return std::nullopt;
   const auto copy = std::make_unique<Page>();
-  if (head.ranks > kMaxHostRanks || pread(file.number(), copy.get(), bytes(head.ranks), 0) < 0) return std::nullopt;
+  if (head.ranks > kMaxHostRanks || pread(file.number(), copy.get(), past_at(head.ranks, 0), 0) < 0)
+    return std::nullopt;
   GroupStatus group{head.group_size, Timeout(head.made_at), copy->failure.read().has_value(), {}};
   const std::span entries(copy->ranks, head.ranks);
   for (const Entry& entry : entries) {
-    if (entry.state != State::kAbsent) group.ranks.push_back(status_of(entry, entries));
+    if (entry.state == State::kAbsent) continue;
+    RankStatus& rank = group.ranks.emplace_back(status_of(entry, entries));
+    if (with_history) rank.history = read_history(file, past_at(entries.size(), &entry - entries.data()));
   }
   const auto is_there = [](const RankStatus& rank) { return rank.state <= RankStatus::State::kStopped; };
   return std::ranges::any_of(group.ranks, is_there) ? std::optional(std::move(group)) : std::nullopt;

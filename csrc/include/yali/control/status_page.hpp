@@ -1,5 +1,5 @@
-// A page that all ranks of an island share: who is still there, what each called last, whom it waits for, and the first
-// failure. Other processes of the user may read it too; see survey.hpp.
+// A page that all ranks of an island share: who is still there, what each called last, whom it waits and has waited
+// for, and the first failure. Other processes of the user may read it too; see survey.hpp.
 //
 // A rank's watchdog thread holds a robust mutex on it. The kernel releases that as soon as the process dies,
 // however it dies, and before the slow business of freeing its memory.
@@ -7,6 +7,7 @@
 
 #include "yali/control/process_state.hpp"
 #include "yali/control/status_layout.hpp"
+#include "yali/control/stragglers.hpp"
 
 namespace yali::detail {
 
@@ -53,6 +54,7 @@ class StatusPage {
       }
       if (entry.state > State::kPresent) gone_ |= rank_bit(peer);
     }
+    if (rank_ == 0 && ranks_ > 1) find_stragglers();
   }
 
   void leave() {
@@ -145,6 +147,30 @@ class StatusPage {
     entry.called_at = slot.seen_at = now();
   }
 
+  // These are for any thread.
+
+  /// For the group's rank `name` to reach a collective, if that is another of the island.
+  void count_wait(int name, Timeout waited) {
+    const int mate = std::countr_zero(bit_of(name));
+    if (mate < ranks_ && mate != rank_) mine().waited_ns[mate] += waited.count();
+  }
+
+  void count_wait_across(Timeout waited) { mine().waited_across_ns += waited.count(); }
+
+  void remember(const PastCall& call) {
+    auto& past = *reinterpret_cast<status::Past*>(mapping_.get() + status::past_at(ranks_, rank_));
+    const auto words = bits_as<status::Past::Words>(call);
+    past.slots[past.count++ % std::size(past.slots)] = {words, status::Past::sum_of(words)};
+  }
+
+  /// Of each rank of the island.
+  [[nodiscard]] std::vector<RankStatus> statuses() const {
+    const std::span<const Entry> island(page_.ranks, ranks_);
+    std::vector<RankStatus> all;
+    for (const Entry& entry : island) all.push_back(status::status_of(entry, island));
+    return all;
+  }
+
   /// The start of this rank's oldest wait.
   [[nodiscard]] std::optional<Timeout> waiting_since() const {
     const std::vector<Wait> waits = status::waits_of(page_.ranks[rank_], {page_.ranks, names_.size()});
@@ -212,11 +238,19 @@ class StatusPage {
   static std::int64_t now() { return status::now(); }
   Entry& mine() { return page_.ranks[rank_]; }
 
+  void find_stragglers() {
+    stragglers_.add_round(monotonic_now(), [this](std::size_t waiter, std::size_t awaited) {
+      return page_.ranks[waiter].waited_ns[awaited].load(std::memory_order_relaxed);
+    });
+    for (int rank = 0; rank < ranks_; ++rank) page_.ranks[rank].lateness = stragglers_.lateness_of(rank);
+  }
+
   HostMapping mapping_;
   status::Page& page_;  // zeroed by the kernel
   int rank_;
   int ranks_;
   std::vector<int> names_;
+  Stragglers stragglers_{names_.size()};
 
   std::atomic<std::uint64_t> gone_ = 0;
   std::atomic<bool> is_active_ = false;

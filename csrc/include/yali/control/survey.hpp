@@ -15,7 +15,7 @@ inline bool has_process(const Job& job, pid_t pid) {
       job, [&](const GroupStatus& group) { return std::ranges::count(group.ranks, pid, &RankStatus::pid) != 0; });
 }
 
-inline std::vector<GroupStatus> find_groups() {
+inline std::vector<GroupStatus> find_groups(bool with_history) {
   std::error_code error;
   const auto target = [&](const std::filesystem::path& link) { return read_symlink(link, error).string(); };
   const std::string own_namespace = target("/proc/self/ns/pid");  // in another, the pids would be strangers'
@@ -28,15 +28,15 @@ inline std::vector<GroupStatus> find_groups() {
     each_entry(process / "fd", [&](const std::filesystem::path& file) {
       const std::string name = target(file);
       if (!name.starts_with(join("/memfd:", SharedMemory::kPrefix)) || !seen.insert(name).second) return;
-      if (std::optional<GroupStatus> group = status::read(file)) groups.push_back(std::move(*group));
+      if (std::optional<GroupStatus> group = status::read(file, with_history)) groups.push_back(std::move(*group));
     });
   });
   return groups;
 }
 
-inline std::vector<Job> find_jobs() {
+inline std::vector<Job> find_jobs(bool with_history = false) {
   std::vector<Job> jobs;
-  for (GroupStatus& group : find_groups()) {
+  for (GroupStatus& group : find_groups(with_history)) {
     Job joined{std::move(group)};
     std::erase_if(jobs, [&](const Job& job) {
       const bool is_same =

@@ -17,10 +17,28 @@ struct Wait {
   Action action;
   std::vector<int> awaited;  // by the group's numbers
   Timeout since;
+};
 
-  [[nodiscard]] bool is_on_gpu() const {
-    return source == Source::kGpuCall || source == Source::kGpuMessage || source == Source::kGpuAcross;
-  }
+inline bool is_on_gpu(Wait::Source source) {
+  return source == Wait::Source::kGpuCall || source == Wait::Source::kGpuMessage || source == Wait::Source::kGpuAcross;
+}
+
+/// A call that has ended.
+struct PastCall {
+  Timeout start;
+  Timeout met;  // when it no longer waited for its peers to arrive
+  Timeout end;
+  Fingerprint call;
+  int peer;  // of a message, or else the last to arrive if it was awaited. By the group's numbers.
+  Wait::Source source;
+  Action::Type type;
+  std::uint16_t unused = 0;
+};
+
+/// Of a rank that is persistently last, and otherwise zero.
+struct Lateness {
+  float share = 0;    // of the time, by which it arrives after the others...
+  float seconds = 0;  // ...over so long
 };
 
 struct RankStatus {
@@ -31,6 +49,10 @@ struct RankStatus {
   LastCalls last;
   Timeout called_at;  // when it last made a call or waited in one
   std::vector<Wait> waits;
+  Timeout awaited_for;    // in all, by the island's other ranks on average
+  Timeout waited_across;  // for other islands
+  Lateness lateness;
+  std::vector<PastCall> history = {};  // only on request
 };
 
 /// One island of a group.

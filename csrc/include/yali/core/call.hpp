@@ -26,6 +26,13 @@ enum class Collective : std::uint8_t {
 
 inline constexpr int kCollectives = static_cast<int>(Collective::kAlltoallv) + 1;
 
+inline const char* name(Collective collective) {
+  static constexpr const char* kNames[] = {"all_reduce", "reduce", "reduce_scatter", "broadcast",  "all_gather",
+                                           "barrier",    "gather", "scatter",        "all_to_all", "all_to_all"};
+  static_assert(std::size(kNames) == kCollectives);
+  return kNames[static_cast<int>(collective)];
+}
+
 YALI_SHARED constexpr bool reduces(Collective collective) { return collective <= Collective::kReduceScatter; }
 
 YALI_SHARED constexpr bool gathers(Collective collective) {
@@ -153,15 +160,11 @@ inline std::string describe(Fingerprint call) {
   const bool is_step = !has_root(call.collective) && call.root != 0;
   if (is_step)
     call = {call.bytes, static_cast<Collective>(call.root % 16 - 1), call.type, static_cast<Op>(call.root >> 4)};
-  constexpr const char* kNames[] = {"all_reduce", "reduce", "reduce_scatter", "broadcast",  "all_gather",
-                                    "barrier",    "gather", "scatter",        "all_to_all", "all_to_all"};
-  static_assert(std::size(kNames) == kCollectives);
   const Collective collective = call.collective;
   const auto type = type_info(call.type);
   const std::string data = join(call.bytes / type.bytes, " x ", type.name, has_parts(collective) ? " in all" : "");
   if (collective == Collective::kBarrier) return call.bytes == 0 ? "barrier()" : "a kernel on " + data;
-  return join(kNames[static_cast<int>(collective)], "(",
-              collective == Collective::kAlltoallv ? join("uneven, ", type.name) : data,
+  return join(name(collective), "(", collective == Collective::kAlltoallv ? join("uneven, ", type.name) : data,
               reduces(collective) ? join(", ", name(call.op)) : "",
               has_root(collective) && !is_step ? join(", root ", int{call.root}) : "", ")");
 }

@@ -29,6 +29,7 @@ struct Config {
   bool fixed_order = false;  // for GPU reductions across islands too
 
   std::uint32_t warn_after = 60;  // seconds of a wait; 0 for never
+  bool keeps_history = true;      // of GPU calls
   bool logs_info = false;
   bool holds_on_failure = true;  // a failed GPU call holds its stream
   std::array<char, 256> island_label{};
@@ -83,6 +84,8 @@ inline Config read_config() {
   config.logs_info = read_choice("YALI_LOG", kLevels) != 0;
   constexpr std::string_view kSwitch[] = {"0", "1"};
   config.fixed_order = read_choice("YALI_FIXED_ORDER", kSwitch) != 0;
+  constexpr std::string_view kOnOrOff[] = {"1", "0"};
+  config.keeps_history = read_choice("YALI_GPU_HISTORY", kOnOrOff) == 0;
   constexpr std::string_view kOnFailure[] = {"hold", "release"};
   config.holds_on_failure = read_choice("YALI_ON_FAILURE", kOnFailure) == 0;
   const std::string_view label = read_variable("YALI_ISLAND");

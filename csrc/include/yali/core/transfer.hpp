@@ -34,6 +34,7 @@ struct Transfer {
   std::size_t bytes;         // on the host, a receive also takes a shorter message
   bool is_floating = false;  // a failed receive on the GPU then leaves NaNs
   int* source = nullptr;     // is told whom a receive from kAnyPeer has matched
+  bool is_set_up = false;    // it is then left out of the rank's history
 };
 
 /// Whether the program is waiting for a batch of host messages. Only that time counts towards the timeout, and only

@@ -1,6 +1,7 @@
 // Runs an island's collectives on host buffers, over shared memory. The first lane is the calling thread.
 #pragma once
 
+#include "yali/control/history_reader.hpp"
 #include "yali/control/usage.hpp"
 #include "yali/cpu/workspaces.hpp"
 
@@ -50,6 +51,7 @@ class Executor final : public Monitored {
   void update() override {
     mailbox_.flags.update(island_.health().page().gone(), island_.health().is_interrupted());
     island_.report_wait(Wait::Source::kCpuCall, mailbox_.flags.long_wait);
+    history_.read(history_in(workspaces_.at[island_.rank()]), 0);
   }
 
   void stop() override { mailbox_.flags.request_abort(); }
@@ -78,6 +80,7 @@ class Executor final : public Monitored {
   std::atomic<int> unreadable_rank_ = kNobody;
   std::atomic<std::uint64_t> direct_calls_ = 0;
   CallCounter counter_;
+  HistoryReader history_{island_, Wait::Source::kCpuCall};
   ThreadPool pool_;
 };
 

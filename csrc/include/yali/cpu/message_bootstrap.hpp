@@ -29,8 +29,9 @@ class MessageBootstrap final : public Bootstrap {
     const Envelope envelope{join(name_, " (", topic, ")")};
     for (int peer = 0; peer < size(); ++peer) {
       if (peer == rank_) continue;
-      const Transfer both[] = {{true, members_[peer], envelope, bytes_of(mine), sizeof(Message)},
-                               {false, members_[peer], envelope, bytes_of((*round)[peer]), sizeof(Message)}};
+      Transfer both[] = {{true, members_[peer], envelope, bytes_of(mine), sizeof(Message)},
+                         {false, members_[peer], envelope, bytes_of((*round)[peer]), sizeof(Message)}};
+      for (Transfer& transfer : both) transfer.is_set_up = true;
       // The rendezvous keeps the deadline.
       messenger_.post(both, {std::chrono::years(100)},
                       [round, peer](const std::exception_ptr& error) { (*round)[peer].arrived = !error; });

@@ -92,6 +92,8 @@ class Messenger final : public Monitored {
     if (const std::exception_ptr error = future.get()) std::rethrow_exception(error);
   }
 
+  static constexpr const char* kBarrier = "barrier()";
+
   /// Returns when each of the ranks has called it. It has no place in the order of the CPU's collectives.
   void meet(const std::vector<int>& ranks, const std::string& purpose, Timeout timeout) {
     std::vector<Transfer> transfers;
@@ -143,6 +145,7 @@ class Messenger final : public Monitored {
     std::shared_ptr<Batch> batch;
     std::uint64_t offer = 0;  // the sender's number for a message that it has offered
     std::size_t moved = 0;
+    Clock::time_point met = batch->deadline.start;  // when it no longer waited for the peer
   };
   using Entry = std::list<Pending>::iterator;
 
@@ -177,9 +180,29 @@ class Messenger final : public Monitored {
 
   void finish(Entry entry, const std::exception_ptr& error = nullptr) {
     Batch& batch = *entry->batch;
-    if (error) batch.error = error;
+    error ? static_cast<void>(batch.error = error) : remember(*entry);
     if (--batch.left == 0) ended_.push_back(entry->batch);
     pending_.erase(entry);
+  }
+
+  /// A barrier shows as one call, which has waited for the last of its peers.
+  void remember(const Pending& ended) {
+    const Transfer& transfer = ended.transfer;
+    if (transfer.is_set_up) return;
+    const Timeout start = ended.batch->deadline.start.time_since_epoch();
+    const Timeout met = ended.met.time_since_epoch();
+    const bool is_barrier = transfer.envelope.purpose == kBarrier;
+    if (is_barrier && !transfer.sends) health_.page().count_wait(transfer.peer, met - start);
+    if (is_barrier && ended.batch->left > 1) return;
+    const Action action = action_of(transfer);
+    const Timeout end = monotonic_now();
+    health_.page().remember({start, is_barrier ? end : met, end, action.call,
+                             is_barrier && transfer.sends ? kNobody : transfer.peer, Wait::Source::kCpuMessage,
+                             action.type});
+  }
+
+  static Action action_of(const Transfer& transfer) {
+    return transfer.envelope.purpose == kBarrier ? Action(Fingerprint{}) : Action(transfer);
   }
 
   void leave_to_thread() {
@@ -253,9 +276,7 @@ class Messenger final : public Monitored {
     if (oldest == nullptr) return;
     if (awaited.erase(kAnyPeer) != 0) awaited.insert(island_.names().begin(), island_.names().end());
     awaited.erase(health_.rank());
-    const bool is_barrier = oldest->envelope.purpose == describe(Fingerprint{});
-    health_.page().note_wait(Wait::Source::kCpuMessage, is_barrier ? Action(Fingerprint{}) : Action(*oldest),
-                             {awaited.begin(), awaited.end()}, longest);
+    health_.page().note_wait(Wait::Source::kCpuMessage, action_of(*oldest), {awaited.begin(), awaited.end()}, longest);
   }
 
   [[nodiscard]] bool is_lost(int peer) const {
@@ -322,6 +343,7 @@ class Messenger final : public Monitored {
     const auto flow = flows_.find({peer, accepts, frame.offer});
     if (flow == flows_.end()) throw Error(join("rank ", peer, " sent part of a message that nobody accepted"));
     if (accepts) outboxes_[peer].push_back(flow->second);
+    if (accepts) flow->second->met = Clock::now();
     if (accepts || store(flow->second, frame, data)) flows_.erase(flow);
   }
 
@@ -332,6 +354,7 @@ class Messenger final : public Monitored {
     transfer.bytes = frame.bytes;
     if (transfer.source != nullptr) *transfer.source = peer;
     entry->offer = frame.offer;
+    entry->met = Clock::now();
     if (frame.kind == Frame::kOffer) return is_lost(transfer.peer) ? lose(entry) : outboxes_[peer].push_back(entry);
     const std::optional<int> mate = island_.find(peer);
     mate ? channels_.note_match(*mate, frame) : far_.note_match(peer, frame);

@@ -25,6 +25,8 @@ class GpuEvent {
   virtual ~GpuEvent() = default;
   virtual void record(CudaStream stream) = 0;
   virtual bool has_passed() = 0;
+  /// Once both have passed, if they are timed.
+  virtual Timeout time_since(const GpuEvent& earlier) = 0;
   /// Makes `stream` wait for it.
   virtual void order(CudaStream stream) = 0;
 };
@@ -51,6 +53,26 @@ void await_gpu(Health& health, HasPassed has_passed) {
   });
 }
 
+/// The same with a deadline.
+template <class HasPassed>
+void await_gpu(Health& health, const Action& action, Timeout timeout, HasPassed has_passed) {
+  await_gpu(health, [&, deadline = monotonic_now() + timeout] {
+    if (has_passed()) return true;
+    if (monotonic_now() > deadline) raise(timed_out(health.rank(), action, {}, timeout));
+    return false;
+  });
+}
+
+/// A part of a group that can hand its GPU memory back. No call may be made between the two.
+class Suspendable {
+ public:
+  virtual ~Suspendable() = default;
+  /// Once every rank's kernels have ended. It waits for the peers to unmap this rank's buffers.
+  virtual void suspend(Timeout timeout) = 0;
+  /// It waits for the peers. `island` has all ranks of the GPUs' island.
+  virtual void resume(Rendezvous& island, Timeout timeout) = 0;
+};
+
 class GpuExecutor;
 
 /// Another rank of this process and GPU, whose part of a call goes into the same launch. On streams of their own, the
@@ -61,7 +83,7 @@ struct Companion {
 };
 
 /// An island's collectives on one rank's GPU. One thread at a time, apart from what Health calls.
-class GpuExecutor : public Monitored {
+class GpuExecutor : public Monitored, public Suspendable {
  public:
   /// Several calls run side by side, so every rank must give the same ones together. None of those may be fused or an
   /// alltoallv, choose an algorithm, or have companions.
@@ -88,7 +110,7 @@ struct GpuConnection {
 };
 
 /// An island's messages on one rank's GPU. One thread at a time, apart from what Health calls.
-class GpuMessenger : public Monitored {
+class GpuMessenger : public Monitored, public Suspendable {
  public:
   /// Sets up the pairs that have not talked before. Returns whether all of them have a path.
   virtual bool connect(std::span<const Transfer> transfers, Timeout timeout) = 0;
@@ -121,8 +143,17 @@ class GpuRuntime {
   /// Spreads a machine's ranks over its GPUs, unless this thread has chosen one.
   virtual void select_default_device(int rank) = 0;
 
+  // These two block until all of the process's kernels on that GPU have ended. They are only for suspend().
+  virtual void synchronise(int device) = 0;
+  /// Frees what mapping the peers' buffers takes, unless a group still has some mapped.
+  virtual void trim(int device) = 0;
+
+  /// A range in Nsight. The name is a literal.
+  virtual void push_range(const char* name, std::size_t bytes) = 0;
+  virtual void pop_range() = 0;
+
   virtual std::shared_ptr<CUstream_st> make_stream(int device) = 0;
-  virtual std::shared_ptr<GpuEvent> record(Gpu gpu) = 0;
+  virtual std::shared_ptr<GpuEvent> record(Gpu gpu, bool is_timed = false) = 0;
   virtual bool is_capturing(Gpu gpu) = 0;
 
   // In the stream's order.
@@ -137,6 +168,17 @@ class GpuRuntime {
 
 /// Set when any file of the program includes yali.hpp under nvcc.
 inline GpuRuntime* gpu_runtime = nullptr;
+
+/// Shows a scope in Nsight.
+class NvtxRange : NonCopyable {
+ public:
+  NvtxRange(const char* name, std::size_t bytes) {
+    if (gpu_runtime != nullptr) gpu_runtime->push_range(name, bytes);
+  }
+  ~NvtxRange() {
+    if (gpu_runtime != nullptr) gpu_runtime->pop_range();
+  }
+};
 
 inline GpuRuntime& required_gpu_runtime() {
   if (gpu_runtime != nullptr) return *gpu_runtime;

@@ -72,11 +72,17 @@ class CudaQueue final : public GpuQueue {
     return is_unleased(resources_);
   }
 
+  void set_suspended(bool is_suspended) override {
+    const OnDevice on_device(device_);
+    std::optional<Workspace>& scratch = resources_->memory;
+    if (scratch) is_suspended ? scratch->suspend(/*keeps_slots=*/false) : scratch->resume();
+  }
+
   std::byte* allocate(std::size_t bytes) override {
     const OnDevice on_device(device_);
     const BesideCapture beside_capture;
     starts_early_ = load_kernels().await_previous;
-    return (resources_->memory = allocate_zeroed(bytes, make_stream().get())).get();
+    return resources_->memory.emplace(Transport::kIpc, WorkspaceSize{0, bytes}, /*is_shared=*/false).get();
   }
 
   void write_header(IslandHeader* to, const IslandHeader& own, const double* factor_at, const std::uint64_t* notice,
@@ -90,6 +96,8 @@ class CudaQueue final : public GpuQueue {
   }
 
  private:
+  using Resources = KernelResources<Progress, std::optional<Workspace>>;
+
   struct Mark {
     std::shared_ptr<StreamEvent> event;
     std::uint64_t* word;  // which gets the number once the event has passed
@@ -136,8 +144,7 @@ class CudaQueue final : public GpuQueue {
 
   int device_;
   CUcontext context_ = nullptr;
-  std::shared_ptr<KernelResources<Progress, DeviceMemory>> resources_ =
-      std::make_shared<KernelResources<Progress, DeviceMemory>>();
+  std::shared_ptr<Resources> resources_ = std::make_shared<Resources>();
   std::optional<CallOrder> order_;
   bool starts_early_ = false;
   std::mutex mutex_;

@@ -93,6 +93,8 @@ class GpuQueue {
   virtual void follow(CudaStream stream) = 0;
   /// See GpuExecutor::drain.
   virtual bool drain() = 0;
+  /// Hands back what it has allocated, or takes it again.
+  virtual void set_suspended(bool is_suspended) = 0;
 
   /// Once, before the two below. It loads their kernels too.
   virtual std::byte* allocate(std::size_t bytes) = 0;

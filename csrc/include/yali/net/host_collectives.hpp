@@ -22,10 +22,14 @@ class HostCollectivesAcross final : Steps {
     island_ = island;
     timeout_ = timeout;
     ++calls_made_;
+    const Timeout start = monotonic_now();
     // Gloo would end the process over a message that is too long, so no data crosses before this.
     compare_calls(call);
+    const Timeout met = monotonic_now();
     if (call_.collective == Collective::kAlltoallv) compare_lengths(call);
     Hierarchy(*this, islands_, rank_, call).run();
+    health_.page().remember(
+        {start, met, monotonic_now(), call_, kNobody, Wait::Source::kCpuAcross, Action::Type::kCollective});
   }
 
   void add_to(Usage& usage) const {
@@ -46,8 +50,10 @@ class HostCollectivesAcross final : Steps {
     headers_[own] = Hierarchy::header_of(call, is_alone);
     if (is_alone && call.buffers.factor_at != nullptr) headers_[own].factor = *call.buffers.factor_at;
     constexpr int kRadix = 16;
+    const Timeout start = monotonic_now();
     for (int stride = 1; stride < count; stride *= kRadix) swap_headers(stride, std::min(stride * kRadix, count));
     if (call_.op == Op::kPremulSum && count > kRadix) swap_headers(1, count);
+    health_.page().count_wait_across(monotonic_now() - start);
   }
 
   /// With the islands that are a multiple of `stride` away, and less than `end`.

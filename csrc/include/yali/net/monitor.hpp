@@ -13,7 +13,7 @@ namespace yali::detail {
 /// A wait for another island lasts this much longer, since the ranks there know better which of them is late.
 inline constexpr Timeout kGraceAcross = std::chrono::seconds(1);
 
-class Monitor final : public Monitored {
+class Monitor final : public Monitored, public Suspendable {
  public:
   using Clock = RollCall::Clock;
 
@@ -94,12 +94,10 @@ class Monitor final : public Monitored {
     std::unique_lock lock(mutex_);
     const NcclComm& comm = comms_.emplace_back(device, std::move(make));
     lock.unlock();
-    const Clock::time_point deadline = Clock::now() + timeout;
-    await_gpu(health_, [&, this] {
+    await_gpu(health_, Action::setup("NCCL"), timeout, [&, this] {
       const auto gone = std::ranges::find_if(peers, [this](int peer) { return health_.page().has_died(peer); });
       if (comm.is_connected()) return true;
       if (gone != peers.end()) raise(lost(rank_, Action::setup("NCCL"), {*gone}));
-      if (Clock::now() > deadline) raise(timed_out(rank_, Action::setup("NCCL"), {}, timeout));
       return false;
     });
     return comm;
@@ -116,6 +114,9 @@ class Monitor final : public Monitored {
       const std::uint64_t number = is_captured ? 0 : line.made += std::max<std::size_t>(calls.size(), 1);
       is_captured ? static_cast<void>(line.replay.timeout = timeout) : line.open.push_back({number, action, timeout});
       lock.unlock();
+      if (const Timeout now = monotonic_now(); !is_captured)  // NCCL does not say when it runs
+        health_.page().remember(
+            {now, now, now, action.call, line.peer.value_or(kNobody), Wait::Source::kGpuAcross, action.type});
       // A collective saves itself this mark, and so counts its time from the end of the one before, or from now.
       if (is_captured || line.peer) line.queue->mark_start(number, gpu.stream);
       try {
@@ -127,6 +128,9 @@ class Monitor final : public Monitored {
     });
     if (error) std::rethrow_exception(error);
   }
+
+  void suspend(Timeout timeout) override { set_suspended(true, timeout); }
+  void resume(Rendezvous& /*island*/, Timeout timeout) override { set_suspended(false, timeout); }
 
   void stop() override {
     if (network_ != nullptr) network_->abandon();
@@ -167,6 +171,15 @@ class Monitor final : public Monitored {
     Fingerprint call;
     Deadline deadline;
   };
+
+  /// The communicators go side by side, since each waits for its ranks. None is added meanwhile.
+  void set_suspended(bool is_suspended, Timeout timeout) {
+    for (const Line& line : lines_) line.queue->set_suspended(is_suspended);
+    std::vector<std::shared_future<void>> ends;
+    for (const NcclComm& comm : comms_) ends.push_back(comm.set_suspended(is_suspended));
+    const auto waiting = wait_on_host();
+    await_gpu(health_, Action::setup("NCCL"), timeout, [&] { return std::ranges::all_of(ends, has_ended); });
+  }
 
   /// Not on the watchdog's thread, which must keep its deadlines even if CUDA blocks. Returns whether all are idle.
   bool poll_lines() {

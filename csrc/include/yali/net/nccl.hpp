@@ -41,6 +41,8 @@ struct Nccl {
   YALI_FROM_NCCL(int, CommGetAsyncError, Comm, int*);
   YALI_FROM_NCCL(int, CommDestroy, Comm);
   YALI_FROM_NCCL(int, CommAbort, Comm);
+  YALI_FROM_NCCL(int, CommSuspend, Comm, int);  // from 2.29.7 on
+  YALI_FROM_NCCL(int, CommResume, Comm);
   YALI_FROM_NCCL(int, GroupStart, void);
   YALI_FROM_NCCL(int, GroupEnd, void);
   YALI_FROM_NCCL(int, RedOpCreatePreMulSum, int*, void*, int, int, Comm);
@@ -95,7 +97,7 @@ class NcclComm : NonCopyable {
         })) {}
 
   /// Throws if making it has failed.
-  bool is_connected() const { return made_.wait_for(Timeout()) == std::future_status::ready && (made_.get(), true); }
+  bool is_connected() const { return has_ended(made_); }
 
   /// Once it is connected.
   [[nodiscard]] Nccl::Comm handle() const {
@@ -124,6 +126,17 @@ class NcclComm : NonCopyable {
       throw;
     }
     nccl.check(nccl.GroupEnd());
+  }
+
+  /// All its ranks call it. An older NCCL keeps its memory.
+  [[nodiscard]] std::shared_future<void> set_suspended(bool is_suspended) const {
+    return run_detached([device = device_, comm = handle(), is_suspended] {
+      constexpr int kMemory = 1;
+      const Nccl& nccl = Nccl::get();
+      if (comm == nullptr || nccl.CommSuspend == nullptr) return;
+      gpu_runtime->select_default_device(device);
+      nccl.check(is_suspended ? nccl.CommSuspend(comm, kMemory) : nccl.CommResume(comm));
+    });
   }
 
   // One other thread at a time may call these two.

@@ -10,6 +10,7 @@
 #include <future>
 #include <system_error>
 #include <thread>
+#include <vector>
 
 #include "yali/core/error.hpp"
 #include "yali/core/scope.hpp"
@@ -47,6 +48,22 @@ std::shared_future<void> run_detached(Body body) {
   std::shared_future<void> ended = task.get_future();
   start_thread(std::move(task)).detach();
   return ended;
+}
+
+/// Calls body(item) for all at once, since each may wait for a peer that waits for another.
+template <class Items, class Body>
+void side_by_side(Items& items, Body body) {
+  if (items.empty()) return;
+  std::vector<std::future<void>> others;
+  for (auto item = std::next(items.begin()); item != items.end(); ++item)
+    others.push_back(std::async(std::launch::async, [&body, item] { body(*item); }));
+  body(*items.begin());
+  for (std::future<void>& other : others) other.get();
+}
+
+/// Throws what its body has thrown.
+inline bool has_ended(const std::shared_future<void>& end) {
+  return end.wait_for(std::chrono::seconds(0)) == std::future_status::ready && (end.get(), true);
 }
 
 /// Differs between a process and its forked children.

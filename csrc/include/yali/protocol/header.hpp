@@ -63,29 +63,33 @@ YALI_SHARED void send_header(Lane& lane) {
   });
 }
 
-/// Waits for every peer's header. One that differs never ends the wait: gives_up() reports it.
 template <class Lane>
-YALI_SHARED void await_headers(Lane& lane) {
-  using Memory = typename Lane::Memory;
+YALI_SHARED void await_factors(Lane& lane) {
   const Link& link = lane.link;
-  lane.each_peer([&](int peer) {
-    lane.wait([&] {
-      CallHeader header{};
-      return peek_header<Memory>(link, peer, header) && header.matches(link.task->fingerprint) ? 0 : rank_bit(peer);
-    });
-  });
-  lane.note_all_present();
   if (link.task->fingerprint.op != Op::kPremulSum) return;
-
   lane.each_peer([&](int peer) {
     Packet packet{};
     lane.wait([&] {
-      packet = Memory::load(link.control(peer, link.rank()).factor);
+      packet = Lane::Memory::load(link.control(peer, link.rank()).factor);
       return link.is_current(packet) ? 0 : rank_bit(peer);
     });
     lane.factors()[peer] = bits_as<double>(unpack(packet));
   });
   lane.sync();
+}
+
+/// Waits for every peer's header. One that differs never ends the wait: gives_up() reports it.
+template <class Lane>
+YALI_SHARED void await_headers(Lane& lane) {
+  const Link& link = lane.link;
+  lane.each_peer([&](int peer) {
+    lane.await_arrival(peer, [&] {
+      CallHeader header{};
+      return peek_header<typename Lane::Memory>(link, peer, header) && header.matches(link.task->fingerprint);
+    });
+  });
+  lane.note_all_present();
+  await_factors(lane);
 }
 
 }  // namespace yali::detail

@@ -1,6 +1,6 @@
 // Where everything lies in a rank's workspace. All ranks of a group use the same layout.
 //
-//   workspace = header, then one region per lane, then Stream's slots for each lane
+//   workspace = header, history, one region per lane, then Stream's slots for each lane
 //   region    = state, then two flagged halves
 //   half      = one control line per sender, then Flash's boxes for two hops
 //   slot      = one box per sender
@@ -32,6 +32,26 @@ struct alignas(kLine) WorkspaceHeader {
   std::uint64_t mismatch[4];  // the two fingerprints that this rank found to differ, for its peers to quote
   std::uint64_t path_test[kMaxDeviceRanks];  // written by each peer at set-up, to test the path
 };
+
+/// One call of a rank's; see history.hpp. Times are in nanoseconds on its lanes' clock.
+struct Record {
+  Packet call;   // a fingerprint, of which a message has only the bytes
+  Packet times;  // of the start, and of when the peers had arrived
+  std::uint64_t label;
+  std::uint64_t end;
+};
+
+struct alignas(kLine) History {
+  static constexpr std::uint32_t kRecords = 1024;
+
+  std::uint64_t count;
+  std::uint64_t waited_ns[kMaxHostRanks];  // for each peer to reach a collective
+  Record records[kRecords];
+
+  YALI_SHARED Record& at(std::uint32_t number) { return records[number % kRecords]; }
+};
+
+inline constexpr std::uint32_t kFirstRegion = sizeof(WorkspaceHeader) + sizeof(History);
 
 // For fused operations that work on rows.
 inline constexpr std::uint32_t kRowUnit = 512;  // a piece of a row is a multiple of so many bytes
@@ -72,7 +92,7 @@ struct Layout {
   std::uint32_t half = ranks * kLine + 2 * flash_hop;
   std::uint32_t slot = ranks * stream_box;
   std::uint32_t region = static_cast<std::uint32_t>(sizeof(LaneState)) + 2 * half;
-  std::uint32_t first_slot = static_cast<std::uint32_t>(sizeof(WorkspaceHeader)) + lanes * region;  // or later
+  std::uint32_t first_slot = kFirstRegion + lanes * region;  // or later
 
   [[nodiscard]] std::size_t bytes() const { return first_slot + std::size_t{lanes} * kStreamSlots * slot; }
 };

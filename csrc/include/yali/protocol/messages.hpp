@@ -20,6 +20,7 @@
 //   thread(), from_first(value)
 //   sync(), all(ok)                         both order the warp's memory accesses
 //   channel(batch)                          the one that this warp serves
+//   times()                                 Record::times of the message, for the channel's first thread
 //   await(batch, label, ready)              polls until ready(); false if check_message_wait() has ended the wait
 //   await_sender(batch, lane, count)        calls await_sender() below
 //   load_word, store_word                   eight bytes of a buffer at any alignment
@@ -29,6 +30,7 @@
 #include <bit>
 
 #include "yali/protocol/giving_up.hpp"
+#include "yali/protocol/history.hpp"
 #include "yali/protocol/segment_table.hpp"
 
 namespace yali::detail {
@@ -94,6 +96,7 @@ struct MessageBatch {
   } items[kMessagesPerLaunch];
   std::uint32_t lanes;
   std::uint64_t* failed;  // in GPU memory: set by the first warp of this rank to give up
+  History* history;
   MessageMailbox* mailbox;
   SegmentTable* segments;
   std::uint64_t timeout_ns;
@@ -140,6 +143,19 @@ YALI_SHARED void await_sender(const MessageBatch& batch, const MessageLane& own,
   });
 }
 
+template <class Warp>
+YALI_SHARED void record_message(const MessageBatch& batch, std::uint32_t number, std::uint64_t bytes) {
+  using Memory = typename Warp::Memory;
+  const MessageBatch::Channel& channel = Warp::channel(batch);
+  Record& record = batch.history->at(number);
+  const RecordLabel label{number, channel.sends ? RecordLabel::kSend : RecordLabel::kReceive,
+                          static_cast<std::int16_t>(channel.peer)};
+  Memory::store(record.call, Packet{bytes, 0});
+  Memory::store(record.times, Warp::times());
+  Memory::store(record.label, bits_as<std::uint64_t>(label));
+  Memory::store(record.end, Memory::now_ns());
+}
+
 enum class Outcome { kFailed, kMovedChunk, kMovedLane };
 
 /// One warp's turn at one lane's next slot. Its methods return the same on every thread.
@@ -164,6 +180,8 @@ class ChunkTransfer {
     count_ = Warp::from_first(before / 2);
   }
 
+  bool notes_peer = false;  // the time at which it no longer waits for it
+
   /// `asks`: it is the lane's first chunk of a message that may run Direct.
   YALI_SHARED Outcome send(const MessageBatch::Item& item, Piece piece, bool asks) {
     const std::byte* data = item.data + piece.offset;
@@ -179,6 +197,7 @@ class ChunkTransfer {
       if (leads()) Memory::store(peers_.withdrawn, 1);
       return Outcome::kFailed;
     }
+    if (notes_peer) Warp::times().high = Memory::now_ns();
     const std::uint64_t address = asks ? Memory::load(own_.address) : kUnmapped;
     if (address != kUnmapped) {
       write_lane(bits_as<std::byte*>(address), item, piece.offset);
@@ -200,6 +219,7 @@ class ChunkTransfer {
     const std::uint32_t bytes = piece.bytes;
     MessageLane::Flagged& flagged = own_.flagged[slot()];
     if (!all(!failed_before_) || !all(label_matches(flagged))) return Outcome::kFailed;
+    if (notes_peer) Warp::times().high = Memory::now_ns();
     const std::uint64_t address = answers ? answer(item) : kUnmapped;
     bool ok = true;
     if (is_short()) {
@@ -293,6 +313,7 @@ class ChunkTransfer {
 /// Runs the channel's messages as warp `first` of 2^`log_warps`. False if one has failed.
 template <class Warp>
 YALI_SHARED bool run_channel(const MessageBatch& batch, std::uint32_t first, std::uint32_t log_warps) {
+  using Memory = typename Warp::Memory;
   const MessageBatch::Channel& channel = Warp::channel(batch);
   const std::uint32_t warps = 1U << log_warps;
   bool ok = true;
@@ -301,6 +322,9 @@ YALI_SHARED bool run_channel(const MessageBatch& batch, std::uint32_t first, std
     const auto piece_of = [&](std::size_t chunk) {
       return Range{0, item.label.bytes}.cut(chunk * item.chunk_bytes, item.chunk_bytes);
     };
+    const bool records = first == 0 && Warp::thread() == 0 && batch.history != nullptr;
+    const auto recorded = static_cast<std::uint32_t>(records ? Memory::count_up(batch.history->count) : 0);
+    if (records) Warp::times().low = Memory::now_ns();
     std::uint32_t moved_lanes = 0;  // a bit for each of this warp's lanes
     // An empty message still takes a slot of lane 0, for its label.
     for (std::size_t chunk = first; ok && (chunk * item.chunk_bytes < item.label.bytes || chunk == 0); chunk += warps) {
@@ -309,11 +333,14 @@ YALI_SHARED bool run_channel(const MessageBatch& batch, std::uint32_t first, std
       if ((moved_lanes & bit) != 0) continue;
       const Piece piece = piece_of(chunk);
       ChunkTransfer<Warp> transfer(batch, channel, lane, item.label);
+      // A sender needs its receiver only once a ring is full.
+      transfer.notes_peer = records && (chunk == 0 || (channel.sends && chunk == kMessageSlots * batch.lanes));
       const bool opens = item.may_run_direct && chunk == lane;
       const Outcome outcome = channel.sends ? transfer.send(item, piece, opens) : transfer.receive(item, piece, opens);
       ok = outcome != Outcome::kFailed;
       if (outcome == Outcome::kMovedLane) moved_lanes |= bit;
     }
+    if (ok && records) record_message<Warp>(batch, recorded + 1, item.label.bytes);
     if (ok || channel.sends || !item.is_floating) continue;
     YALI_ROLLED
     for (std::size_t chunk = first; chunk * item.chunk_bytes < item.label.bytes; chunk += warps) {

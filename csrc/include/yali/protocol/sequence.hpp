@@ -24,7 +24,9 @@ YALI_SHARED bool run_in_sequence(Lane& lane, Body collective) {
   // The sequence number lives in the workspace and not in the launch, so that a CUDA graph can replay.
   const std::uint32_t claim = lane.from_one([&] {
     const std::uint64_t notice = Memory::load(link.header(link.rank()).notice);
-    return claim_of(Memory::set_lowest_bit(calls), notice);
+    const std::uint64_t before = Memory::set_lowest_bit(calls);
+    lane.note_start();
+    return claim_of(before, notice);
   });
   link.flag = claim & ~(kOverlapped | kNoticed);
   if (claim != link.flag) {
@@ -43,6 +45,7 @@ YALI_SHARED bool run_in_sequence(Lane& lane, Body collective) {
     lane.wipe(link.workspaces[link.rank()] + link.half(link.parity()), link.task->layout.half);
   }
   lane.once([&] { Memory::store(calls, std::uint64_t{link.flag % kFlagPeriod} * 2); });
+  lane.note_end();
   return true;
 }
 

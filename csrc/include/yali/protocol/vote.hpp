@@ -122,16 +122,17 @@ YALI_SHARED bool run_if_all_agree(Lane& lane, Work work) {
   lane.wake_peers();
   lane.each_peer([&](int peer) {
     const std::uint64_t found = Memory::exchange(access(link.rank(), peer), link.flagged(kEntered));
-    lane.wait([&]() -> std::uint64_t {
+    lane.await_arrival(peer, [&] {
       std::uint64_t received[2] = {};
       const Vote vote = read_vote<Memory>(link, peer, received);
       addresses.received[kSend][peer] = received[kSend];
       addresses.received[kRecv][peer] = received[kRecv];
       if (vote == Vote::kNo) addresses.is_vetoed_by_peer = true;
-      return vote != Vote::kAbsent && found != link.flagged(kClosed) ? 0 : rank_bit(peer);
+      return vote != Vote::kAbsent && found != link.flagged(kClosed);
     });
   });
-  link.task->fingerprint.op == Op::kPremulSum ? await_headers(lane) : lane.note_all_present();
+  lane.note_all_present();
+  await_factors(lane);
 
   const bool starts = lane.sync();
   if (starts && addresses.is_vetoed_by_peer) {

@@ -46,6 +46,12 @@ struct CommState {
     if (collects_calls) throw InvalidArgument("each_rank() takes only Yali's own collectives");
     return for_collective();
   }
+
+  void set_suspended(bool is_suspended) const {
+    if (ranks.empty()) return usable_group().set_suspended(is_suspended);
+    check();
+    side_by_side(ranks, [&](const auto& rank) { rank->set_suspended(is_suspended); });
+  }
 };
 
 }  // namespace detail
@@ -93,6 +99,11 @@ class Comm {
     }
     for (const auto& rank : state_->ranks) rank->abort();
   }
+
+  /// Waits for all work on the GPU, and hands the communicator's GPU memory back. Every rank calls it. Until resume(),
+  /// it takes no GPU call, and no graph that holds one may be launched.
+  void suspend() { state().set_suspended(true); }
+  void resume() { state().set_suspended(false); }
 
   /// The communicator of these ranks, numbered in this order. Only they call it.
   [[nodiscard]] Comm subgroup(const std::vector<int>& ranks) {

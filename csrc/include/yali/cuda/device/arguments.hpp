@@ -45,6 +45,11 @@ struct PathTestWords {
   std::uint64_t read[kMaxDeviceRanks];     // from each rank's workspace
 };
 
+struct HistoryCopy {
+  History history;
+  std::uint64_t time_ns;  // on the GPU's clock. It is written last.
+};
+
 /// One plan of each kind that has kernels of its own.
 inline constexpr Plan kPlanKinds[] = {{Wire::kFlash, false, false, 0, 0, 0, 0},
                                       {Wire::kFlash, true, false, 0, 0, 0, 0},
@@ -65,6 +70,7 @@ struct KernelTable {
   void (*path_test)(Workspaces, int, PathTestWords*);
   void (*pack)(Grid, std::size_t, std::byte*, bool);
   void (*scale)(Scaling);
+  void (*copy_history)(const History*, HistoryCopy*);
 };
 
 inline KernelTable kernels{};

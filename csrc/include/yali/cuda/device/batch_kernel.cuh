@@ -16,7 +16,7 @@ template <class Lane>
 struct InBatch : Lane {
   using Lane::Lane;
 
-  __device__ __forceinline__ void note_all_present() { is_last_call() ? Lane::note_all_present() : __syncwarp(); }
+  __device__ __forceinline__ void note_all_present() { Lane::note_all_present(is_last_call()); }
 };
 
 /// Sums and averages of float32 and bfloat16.

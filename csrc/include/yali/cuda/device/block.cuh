@@ -86,6 +86,19 @@ class Block {
           });
   }
 
+  /// The clock is read in the poll, since a warp's threads leave the wait together.
+  template <class HasArrived>
+  __device__ __forceinline__ void await_arrival(int peer, HasArrived has_arrived) {
+    std::uint64_t polled_at = 0;
+    wait([&]() -> std::uint32_t {
+      const bool is_there = has_arrived();
+      polled_at = Memory::now_ns();
+      if (!is_there) recording().label.peer = static_cast<std::int16_t>(peer);
+      return is_there ? 0 : rank_bit(peer);
+    });
+    recording().note_arrival<Memory>(peer, polled_at);
+  }
+
   __device__ __forceinline__ bool sync() { return ok_ = __syncthreads_and(static_cast<int>(ok_)) != 0; }
 
   /// The same, where warps reach it by different branches.
@@ -112,10 +125,24 @@ class Block {
 
   __device__ void wake_peers() {}
 
+  /// The launch's first lane of a call records it.
+  __device__ __forceinline__ void open_record(RecordLabel::Kind kind = RecordLabel::kCollective) {
+    if (thread_index() == 0) recording().open<Memory>(link, blockIdx.x == link.task->plan.first_lane, kind);
+  }
+
+  __device__ __forceinline__ void note_start() { recording().start = Memory::now_ns(); }
+
   /// Any sooner, the next kernel could take the room that a peer's lane, or another group's, still needs.
-  __device__ __forceinline__ void note_all_present() {
+  __device__ __forceinline__ void note_all_present(bool admits_next_kernel = true) {
     __syncwarp();
-    once([] { admit_next_kernel(); });
+    once([&] {
+      if (admits_next_kernel) admit_next_kernel();
+      recording().note_all_present<Memory>(Memory::now_ns());
+    });
+  }
+
+  __device__ __forceinline__ void note_end() {
+    if (thread_index() == 0) recording().close<Memory>();
   }
 
   __device__ void wipe(std::byte* at, std::uint32_t bytes) {
@@ -174,6 +201,11 @@ class Block {
   }
 
  private:
+  static __device__ __forceinline__ Recording& recording() {
+    __shared__ Recording recording;
+    return recording;
+  }
+
   std::uint32_t slice_bytes_;
   bool ok_ = true;  // per thread, until sync() joins them
 };

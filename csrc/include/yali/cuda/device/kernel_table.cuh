@@ -30,8 +30,9 @@ inline Kernel choose_kernel(const Fingerprint& call, const Plan& plan) {
 /// Registers all that it can lead to.
 inline KernelTable make_kernel_table() {
   const KernelTable table{choose_kernel, gate_kernel<>,      mixed_kernel<>, batch_kernel<>, message_kernel<>,
-                          mark_kernel<>, path_test_kernel<>, pack_kernel<>,  scale_kernel<>};
-  KernelRegistry::add(false, table.gate, table.messages, table.mark, table.path_test, table.pack, table.scale);
+                          mark_kernel<>, path_test_kernel<>, pack_kernel<>,  scale_kernel<>, copy_history_kernel<>};
+  KernelRegistry::add(false, table.gate, table.messages, table.mark, table.path_test, table.pack, table.scale,
+                      table.copy_history);
   KernelRegistry::add(true, table.mixed, table.batch);
   for (int collective = 0; collective < kCollectives; ++collective) {
     for (int type = 0; type <= static_cast<int>(DataType::kBool); ++type) {

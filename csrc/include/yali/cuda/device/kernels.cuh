@@ -44,6 +44,7 @@ __device__ __forceinline__ void run_lane(const Launch& launch, Body collective, 
   if constexpr (RunsDirect<Lane>) {
     if (launch.task.plan.may_run_direct) pin_buffers(lane, launch.parts);
   }
+  lane.open_record();
   await_previous_kernel();
   if (!run_in_sequence(lane, [&] { collective(lane); })) {
     on_failure();
@@ -144,8 +145,10 @@ template <class = void>
 __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
     gate_kernel(const __grid_constant__ Launch launch) {
   Block lane(link_of(launch), 0);
+  lane.open_record(RecordLabel::kGate);
   await_previous_kernel();
   const std::uint32_t claim = lane.from_one([&] {
+    lane.note_start();
     const std::uint64_t notice = Memory::load(lane.link.header(lane.link.rank()).notice);
     return claim_of(Memory::load(lane.link.state(lane.link.rank()).calls), notice);
   });
@@ -154,6 +157,7 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
   send_header(lane);
   await_headers(lane);
   lane.sync();
+  lane.note_end();
 }
 
 /// Thread r writes a word into rank r's workspace, by the same instruction as a signal.
@@ -171,6 +175,17 @@ __global__ void path_test_kernel(const __grid_constant__ Workspaces workspaces, 
   };
   found->written[threadIdx.x] = word_in(rank);
   found->read[threadIdx.x] = word_in(static_cast<int>(threadIdx.x));
+}
+
+template <class = void>
+__global__ void copy_history_kernel(const History* history, HistoryCopy* copy) {
+  const auto* from = reinterpret_cast<const Packet*>(history);
+  auto* to = reinterpret_cast<Packet*>(&copy->history);
+  for (std::uint32_t i = threadIdx.x; i < sizeof(History) / sizeof(Packet); i += blockDim.x)
+    to[i] = Memory::load(from[i]);
+  __threadfence_system();
+  __syncthreads();
+  if (threadIdx.x == 0) Memory::release(copy->time_ns, Memory::now_ns());
 }
 
 template <class = void>

@@ -24,6 +24,11 @@ struct Warp {
     return batch.channels[blockIdx.y];
   }
 
+  static __device__ __forceinline__ Packet& times() {
+    __shared__ Packet times;
+    return times;
+  }
+
   template <class Ready>
   static __device__ __forceinline__ bool await(const MessageBatch& batch, const Label& label, Ready ready) {
     return poll_until(

@@ -9,9 +9,9 @@ namespace yali::detail::cuda {
 /// Make it with its GPU current.
 class StreamEvent final : public GpuEvent {
  public:
-  StreamEvent() {
+  explicit StreamEvent(bool is_timed = false) {
     cudaEvent_t event = nullptr;
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+    check(cudaEventCreateWithFlags(&event, is_timed ? cudaEventDefault : cudaEventDisableTiming), "create an event");
     event_ = {event, {current_device()}};
   }
 
@@ -29,6 +29,15 @@ class StreamEvent final : public GpuEvent {
     const cudaError_t result = cudaEventQuery(event_.get());
     if (result != cudaErrorNotReady) check(result, "query an event");
     return result == cudaSuccess;
+  }
+
+  Timeout time_since(const GpuEvent& earlier) override {
+    const OnDevice on_device(device(), context_);
+    const BesideCapture beside_capture;
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, static_cast<const StreamEvent&>(earlier).event_.get(), event_.get()),
+          "time a call");
+    return std::chrono::round<Timeout>(std::chrono::duration<double, std::milli>(milliseconds));
   }
 
   void order(CudaStream stream) override {

@@ -4,6 +4,7 @@
 #include "yali/core/dependence.hpp"
 #include "yali/cuda/device/batch.hpp"
 #include "yali/cuda/host/connection.hpp"
+#include "yali/cuda/host/history_fetcher.hpp"
 #include "yali/protocol/direct.hpp"
 #include "yali/protocol/lane_sharing.hpp"
 
@@ -13,6 +14,10 @@ class Executor final : public GpuExecutor {
  public:
   Executor(const Island& island, Connection connection) : island_(island), connection_(std::move(connection)) {
     launch_.workspaces = path().workspaces();
+    const OnDevice on_device(connection_.device);
+    const BesideCapture beside_capture;
+    history_.emplace(island, Wait::Source::kGpuCall, &history_in(launch_.workspaces.at[island.rank()]),
+                     connection_.resources);
   }
 
   void run(std::span<const Call> calls, Gpu gpu, Timeout timeout, std::span<const Companion> companions) override {
@@ -63,6 +68,22 @@ class Executor final : public GpuExecutor {
     return usage;
   }
 
+  void suspend(Timeout timeout) override {
+    const OnDevice on_device(connection_.device);
+    set_reachable(false);
+    history_->suspend();
+    if (auto& zero_copy = connection_.resources->zero_copy) zero_copy->suspend(timeout);
+    connection_.resources->memory.suspend(/*keeps_slots=*/false);
+  }
+
+  void resume(Rendezvous& island, Timeout timeout) override {
+    const OnDevice on_device(connection_.device);
+    connection_.resources->memory.resume(island, timeout);
+    if (auto& zero_copy = connection_.resources->zero_copy) zero_copy->resume();
+    history_->resume();
+    set_reachable(true);
+  }
+
   std::optional<Failure> poll() override { return failure_in(mailbox(), island_.rank(), island_.names()); }
   bool has_lost_result() override { return std::atomic_ref(mailbox().flags.holding).load() != 0; }
   [[nodiscard]] const std::uint64_t* failure_flag() const override { return &connection_.resources->mailbox->filled; }
@@ -71,7 +92,8 @@ class Executor final : public GpuExecutor {
 
   /// Soon, and beside any running call.
   void notify_peers() override {
-    if (poll()) return;  // a lane has left its own notice
+    const std::lock_guard lock(reaching_);
+    if (poll() || !is_reachable_) return;  // a lane has left its own notice, or no peer's is running
     release_on(connection_.device, [&] {
       mark_all(path().workspaces(), ranks(), offsetof(WorkspaceHeader, notice), abort_notice(island_.rank()),
                path().stream());
@@ -87,6 +109,11 @@ class Executor final : public GpuExecutor {
   [[nodiscard]] std::uint32_t ranks() const { return connection_.setting.layout.ranks; }
   [[nodiscard]] std::uint32_t peers() const { return ((1U << ranks()) - 1) ^ 1U << island_.rank(); }
 
+  void set_reachable(bool is_reachable) {
+    const std::lock_guard lock(reaching_);
+    is_reachable_ = is_reachable;
+  }
+
   [[nodiscard]] LaunchShape shape(dim3 grid, CudaStream stream) const {
     return {grid, kBlockThreads, stream, connection_.loaded.await_previous};
   }
@@ -97,6 +124,7 @@ class Executor final : public GpuExecutor {
     launch_.locals[0] = {island_.rank(), call.buffers, &mailbox()};
     std::ranges::copy(call.parts, launch_.parts);
     counter_.count(task.plan);
+    history_->note_call(capturing);
     if (task.plan.may_run_direct) expose_buffers(call, capturing);
   }
 
@@ -202,6 +230,9 @@ class Executor final : public GpuExecutor {
 
   const Island& island_;
   Connection connection_;
+  std::optional<HistoryFetcher> history_;
+  std::mutex reaching_;
+  bool is_reachable_ = true;  // the workspaces are mapped
   Launch launch_{};
   CallBatch batch_{};
   CallCounter counter_;

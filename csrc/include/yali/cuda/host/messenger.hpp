@@ -5,6 +5,7 @@
 #include <map>
 
 #include "yali/cpu/message_bootstrap.hpp"
+#include "yali/cuda/host/history_fetcher.hpp"
 #include "yali/cuda/host/order.hpp"
 #include "yali/cuda/host/path.hpp"
 #include "yali/cuda/host/resources.hpp"
@@ -27,7 +28,8 @@ class DeviceMessenger final : public GpuMessenger {
     loaded_ = load_kernels();
     info_ = describe_gpu(device, loaded_, island.ranks_on_machine());
     resources_->open_mailbox(island);
-    resources_->memory.failed = allocate_zeroed(sizeof(std::uint64_t), make_stream().get());
+    resources_->memory.own.emplace(sizeof(Own));
+    history_.emplace(island, Wait::Source::kGpuMessage, &own().history, resources_);
     if (island.config().zero_copy_mb == 0 || island.config().transport > Transport::kIpc) return;
     resources_->zero_copy.emplace(island, ZeroCopy::kMessages, device, budget_of({info_}, island.config()).tenants,
                                   resources_->mailbox->flags);
@@ -88,6 +90,27 @@ class DeviceMessenger final : public GpuMessenger {
     if (resources_->zero_copy) resources_->zero_copy->add_to(usage);
   }
 
+  /// The slots may hold messages that have been sent and not yet received.
+  void suspend(Timeout timeout) override {
+    const OnDevice on_device(device_);
+    history_->suspend();
+    if (resources_->zero_copy) resources_->zero_copy->suspend(timeout);
+    resources_->memory.own->suspend(/*keeps_slots=*/true);
+    for (auto& [peer, pair] : resources_->memory.pairs) pair.path.suspend(/*keeps_slots=*/true);
+  }
+
+  /// Every rank takes its pairs in rising order, so none waits for another in a circle.
+  void resume(Rendezvous& /*island*/, Timeout timeout) override {
+    const OnDevice on_device(device_);
+    for (auto& [peer, pair] : resources_->memory.pairs) {
+      Rendezvous both = rendezvous_with(peer);
+      pair.path.resume(both, timeout);
+    }
+    resources_->memory.own->resume();
+    if (resources_->zero_copy) resources_->zero_copy->resume();
+    history_->resume();
+  }
+
   std::optional<Failure> poll() override { return failure_in(*resources_->mailbox, rank_, island_.names()); }
   [[nodiscard]] const std::uint64_t* failure_flag() const override { return &resources_->mailbox->filled; }
   void stop() override { resources_->mailbox->flags.request_abort(); }
@@ -115,17 +138,30 @@ class DeviceMessenger final : public GpuMessenger {
     std::uint32_t resident_blocks = 0;  // how many this rank's messages may hold at once
   };
 
+  /// In GPU memory; see MessageBatch.
+  struct Own {
+    History history;
+    std::uint64_t failed;
+  };
+
   struct Memories {
-    DeviceMemory failed;
+    std::optional<Workspace> own;
     std::map<int, Pair> pairs;
   };
 
-  /// On a thread of its own. `peer` may be this rank.
+  [[nodiscard]] Own& own() const { return *reinterpret_cast<Own*>(resources_->memory.own->get()); }
+
+  /// `peer` may be this rank.
+  [[nodiscard]] Rendezvous rendezvous_with(int peer) const {
+    const std::set<int> both{rank_, peer};
+    return rendezvous_among(island_, {both.begin(), both.end()}, host_, "a pair's set-up");
+  }
+
+  /// On a thread of its own.
   void connect_pair(Pair& pair, int peer, Timeout timeout) const {
     const OnDevice on_device(device_);
     const BesideCapture beside_capture;
-    const std::set<int> both{rank_, peer};
-    Rendezvous ranks = rendezvous_among(island_, {both.begin(), both.end()}, host_, "a pair's set-up");
+    Rendezvous ranks = rendezvous_with(peer);
     const std::vector<GpuInfo> gpus = ranks.agree("GPU messages", timeout, [&] { return info_; });
     GpuBudget budget = budget_of(gpus, island_.config());
     // Two ranks on one GPU may be a sign that all are.
@@ -155,7 +191,8 @@ class DeviceMessenger final : public GpuMessenger {
   void launch_batch(const std::map<ChannelKey, Transfers>& messages, cudaStream_t stream, Timeout timeout) {
     MessageBatch batch{};
     batch.lanes = lanes_;
-    batch.failed = reinterpret_cast<std::uint64_t*>(resources_->memory.failed.get());
+    batch.failed = &own().failed;
+    batch.history = &own().history;
     batch.mailbox = resources_->mailbox.get();
     batch.segments = resources_->zero_copy ? resources_->zero_copy->table() : nullptr;
     batch.timeout_ns = timeout.count();
@@ -191,8 +228,10 @@ class DeviceMessenger final : public GpuMessenger {
   /// The batch follows the earlier messages of each of its channels, and no others.
   void launch_in_order(std::span<CallOrder* const> orders, dim3 grid, const MessageBatch& batch, cudaStream_t stream) {
     if (orders.empty()) return launch(kernels.messages, {grid, kMovers, stream, loaded_.await_previous}, batch);
-    orders.front()->enqueue(stream,
-                            [&, this](bool /*capturing*/) { launch_in_order(orders.subspan(1), grid, batch, stream); });
+    orders.front()->enqueue(stream, [&, this](bool capturing) {
+      history_->note_call(capturing);
+      launch_in_order(orders.subspan(1), grid, batch, stream);
+    });
   }
 
   /// Gives each channel a stream, so that its launches wait for no other channel's.
@@ -222,6 +261,7 @@ class DeviceMessenger final : public GpuMessenger {
   LoadedKernels loaded_{};
   GpuInfo info_{};
   std::shared_ptr<KernelResources<MessageMailbox, Memories>> resources_;
+  std::optional<HistoryFetcher> history_;
   std::map<ChannelKey, Channel> channels_;
   std::uint64_t batches_ = 0;
 };

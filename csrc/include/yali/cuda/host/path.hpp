@@ -77,6 +77,25 @@ class Path {
     }
   }
 
+  /// See Workspace::suspend.
+  void suspend(bool keeps_slots) {
+    while (tried_.size() > (exists() ? 1 : 0)) tried_.pop_front();
+    if (exists()) tried_.back().suspend(keeps_slots);
+  }
+
+  /// All ranks of the rendezvous call it.
+  void resume(Rendezvous& ranks, Timeout timeout) {
+    if (!exists()) return;
+    std::optional<DescriptorInbox> inbox;
+    const std::vector<std::uint64_t> inboxes =
+        ranks.agree("GPU inbox", timeout, [&] { return inbox.emplace().address(); });
+    ranks.all_succeed("GPU workspace", timeout, [&, this] {
+      tried_.back().resume();
+      hand_out(ranks, [&](int peer) { return inboxes[peer]; });
+    });
+    ranks.all_succeed("GPU mapping", timeout, [&, this] { open_peers(ranks, inbox.value()); });
+  }
+
   [[nodiscard]] bool exists() const { return transport_ != Transport::kAuto; }
   [[nodiscard]] Transport transport() const { return transport_; }
   /// Direct's vote needs them. Only a path that was forced can have peers' GPU memory without them.
@@ -133,18 +152,9 @@ class Path {
       inbox.emplace();
     });
     has_tried_peers_memory_ |= obstacle.empty();
-    const auto label = [](int rank, int piece) {
-      return Datagram::Text{static_cast<std::uint64_t>(rank), static_cast<std::uint64_t>(piece)};
-    };
     step("workspace", [&] {
-      Workspace& workspace = tried_.emplace_back(transport, size, ranks.size() > 1);
-      workspaces_.at[me] = workspace.own().get();
-      for (int piece = 0; const Descriptor& shared : workspace.take_descriptors()) {
-        for (int peer = 0; peer < ranks.size(); ++peer) {
-          if (peer != me) DescriptorInbox::send(outcomes[peer].inbox, label(me, piece), shared);
-        }
-        ++piece;
-      }
+      workspaces_.at[me] = tried_.emplace_back(transport, size, ranks.size() > 1).get();
+      hand_out(ranks, [&](int peer) { return outcomes[peer].inbox; });
     });
     // On that path the slots are tested too, whose start stands in for a header.
     const bool has_own_slots = transport == Transport::kPcie;
@@ -155,12 +165,7 @@ class Path {
       return moved;
     };
     step("mapping", [&] {
-      std::map<Datagram::Text, Descriptor> arrived = inbox.value().take();
-      for (int peer = 0; peer < ranks.size(); ++peer) {
-        const auto piece_of_peer = [&](int piece) -> const Descriptor& { return arrived[label(peer, piece)]; };
-        if (peer != me) workspaces_.at[peer] = tried_.back().open(piece_of_peer, ranks.name(peer));
-      }
-      list_twice(workspaces_.at, ranks.size());
+      open_peers(ranks, inbox.value());
       tests_.emplace_back().write(workspaces_, ranks, stream());
       if (has_own_slots) tests_.back().write(slots(std::nullopt), ranks, stream());
     });
@@ -169,6 +174,30 @@ class Path {
       if (has_own_slots) tests_.back().read(slots(me), ranks, stream());  // a peer's are never read, which can hang
     });
     return obstacle;
+  }
+
+  static Datagram::Text label(int rank, int piece) {
+    return {static_cast<std::uint64_t>(rank), static_cast<std::uint64_t>(piece)};
+  }
+
+  template <class InboxOf>
+  void hand_out(const Rendezvous& ranks, InboxOf inbox_of) {
+    for (int piece = 0; const Descriptor& shared : tried_.back().take_descriptors()) {
+      for (int peer = 0; peer < ranks.size(); ++peer) {
+        if (peer != ranks.rank()) DescriptorInbox::send(inbox_of(peer), label(ranks.rank(), piece), shared);
+      }
+      ++piece;
+    }
+  }
+
+  /// After all have handed theirs out.
+  void open_peers(const Rendezvous& ranks, DescriptorInbox& inbox) {
+    std::map<Datagram::Text, Descriptor> arrived = inbox.take();
+    for (int peer = 0; peer < ranks.size(); ++peer) {
+      const auto piece_of_peer = [&](int piece) -> const Descriptor& { return arrived[label(peer, piece)]; };
+      if (peer != ranks.rank()) workspaces_.at[peer] = tried_.back().open(piece_of_peer, ranks.name(peer));
+    }
+    list_twice(workspaces_.at, ranks.size());
   }
 
   /// Tells the user what is slow about it.

@@ -1,6 +1,8 @@
 // GpuRuntime, implemented with CUDA.
 #pragma once
 
+#include <nvtx3/nvToolsExt.h>
+
 #include "yali/cuda/host/executor.hpp"
 #include "yali/cuda/host/messenger.hpp"
 
@@ -56,14 +58,34 @@ class CudaRuntime final : public GpuRuntime {
       check(cudaSetDevice(rank % count_devices()), "select a GPU");
   }
 
+  void synchronise(int device) override {
+    const OnDevice on_device(device);
+    check(cudaDeviceSynchronize(), "wait for the GPU");
+  }
+
+  void trim(int device) override { MappingContext::of(device).destroy_if_unused(); }
+
+  void push_range(const char* name, std::size_t bytes) override {
+    nvtxEventAttributes_t range{};
+    range.version = NVTX_VERSION;
+    range.size = sizeof(range);
+    range.payloadType = NVTX_PAYLOAD_TYPE_UNSIGNED_INT64;
+    range.payload.ullValue = bytes;
+    range.messageType = NVTX_MESSAGE_TYPE_ASCII;
+    range.message.ascii = name;
+    nvtxDomainRangePushEx(nvtx_domain(), &range);
+  }
+
+  void pop_range() override { nvtxDomainRangePop(nvtx_domain()); }
+
   std::shared_ptr<CUstream_st> make_stream(int device) override {
     const OnDevice on_device(device);
     return cuda::make_stream();
   }
 
-  std::shared_ptr<GpuEvent> record(Gpu gpu) override {
+  std::shared_ptr<GpuEvent> record(Gpu gpu, bool is_timed) override {
     const OnDevice on_device(gpu.device);
-    const auto event = std::make_shared<StreamEvent>();
+    const auto event = std::make_shared<StreamEvent>(is_timed);
     event->record_here(gpu.stream);
     return event;
   }
@@ -103,6 +125,12 @@ class CudaRuntime final : public GpuRuntime {
   }
 
  private:
+  /// Not before the first call, since that loads the profiler's library.
+  static nvtxDomainHandle_t nvtx_domain() {
+    static const auto domain = nvtxDomainCreateA("Yali");
+    return domain;
+  }
+
   static LaunchShape elementwise(std::size_t count, Gpu gpu) {
     return {static_cast<unsigned>(std::min<std::size_t>(divide_up(count, kMovers), 1024)), kMovers, gpu.stream};
   }

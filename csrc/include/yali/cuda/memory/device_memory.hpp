@@ -104,10 +104,11 @@ class Allocation : NonCopyable {
   CUmemGenericAllocationHandle handle_ = 0;
 };
 
-inline DeviceMemory allocate_zeroed(std::size_t bytes, cudaStream_t stream) {
-  DeviceMemory memory = reserve_addresses(bytes);
-  Allocation(bytes, Allocation::Place::kGpu, /*is_shared=*/false).append_zeroed_to(memory, stream);
-  return memory;
+/// Keeps the addresses.
+inline void unmap(DeviceMemory& memory) {
+  const std::size_t mapped = std::exchange(memory.get_deleter().mapped, 0);
+  if (mapped != 0)
+    check(YALI_DRIVER(cuMemUnmap)(reinterpret_cast<CUdeviceptr>(memory.get()), mapped), "unmap GPU memory");
 }
 
 /// Unique over the life of the process, and 0 for memory that CUDA does not know.

@@ -21,8 +21,9 @@ class Exporter {
     for (Slot& slot : slots_) settle(slot);
   }
 
-  /// `gone` has a bit for each rank that has died or left.
-  Next poll(std::uint64_t gone) {
+  /// `gone` has a bit for each rank that has died or left. While it is suspended it takes every segment back, and is
+  /// idle once it has.
+  Next poll(std::uint64_t gone, bool is_suspended) {
     gone_ |= gone;
     const UseTracker::All all = uses_.all();
     std::vector<std::uint32_t> wanted;
@@ -43,7 +44,7 @@ class Exporter {
       Slot& slot = slots_[index];
       const bool is_obsolete = entry.is_freed || !driver_.is_still_there(entry.segment) ||
                                (is_crowded && !entry.lasts && entry.last_use < idle_since);
-      const bool is_tight = room.free < kept_in_process + room.total / 32;
+      const bool is_tight = is_suspended || room.free < kept_in_process + room.total / 32;
       if (slot.state == State::kExported && (is_obsolete || is_tight)) {
         slot.state = State::kDraining;
         kept_in_process -= slot.bytes;
@@ -51,7 +52,7 @@ class Exporter {
       }
       if (slot.state == State::kDraining && driver_.read_pins(index) == 0) slot.state = State::kRecalling;
       if (slot.state == State::kRecalling && recall(index)) settle(slot);
-      if (slot.state == State::kPrivate && !is_obsolete) list(index, entry.segment, room);
+      if (slot.state == State::kPrivate && !is_obsolete && !is_suspended) list(index, entry.segment, room);
       // Retained memory would outlast a free that is not announced, so only what is exported stays retained then.
       if (slot.state == State::kPrivate && (is_obsolete || entry.segment.may_change_silently)) {
         driver_.release(entry.segment);
@@ -61,6 +62,8 @@ class Exporter {
       if (slot.state == State::kExported) publish(index, entry, ask(index, entry.wanted_by));
       must_retry |= slot.state == State::kDraining;
     }
+    const auto is_private = [](const Slot& slot) { return slot.state == State::kPrivate; };
+    if (is_suspended && std::ranges::all_of(slots_, is_private)) return Next::kIdle;
     return must_retry ? Next::kRetry : Next::kWatch;
   }
 

@@ -30,7 +30,9 @@ class HandleCache {
         return milliseconds(10'000);
       });
       start([this] {
-        const Exporter::Next next = exporter_.poll(gone());
+        const bool is_suspended = is_suspended_;
+        const Exporter::Next next = exporter_.poll(gone(), is_suspended);
+        has_all_back_ = is_suspended && next == Exporter::Next::kIdle;
         return milliseconds(next == Exporter::Next::kRetry ? 1 : next == Exporter::Next::kWatch ? 50 : 10'000);
       });
     } catch (const Error&) {
@@ -60,6 +62,15 @@ class HandleCache {
     const std::lock_guard lock(joining_);
     for (; !threads_.empty(); threads_.pop_back()) threads_.back().join();
   }
+
+  /// Meanwhile no peer maps a segment of this rank's. Those that are still there afterwards are mapped again.
+  void set_suspended(bool is_suspended) {
+    has_all_back_ = false;
+    is_suspended_ = is_suspended;
+    own_.ring();
+  }
+
+  [[nodiscard]] bool has_all_back() const { return has_all_back_ || stopping_; }
 
   // For a call that is being queued. They do not wait.
 
@@ -169,6 +180,8 @@ class HandleCache {
   std::unique_ptr<Importer> importer_;
   Exporter exporter_;
   std::atomic<bool> stopping_ = false;
+  std::atomic<bool> is_suspended_ = false;
+  std::atomic<bool> has_all_back_ = false;
   std::mutex joining_;
   std::vector<std::thread> threads_;
 };

@@ -8,6 +8,7 @@
 #include "yali/cuda/memory/mapping_context.hpp"
 #include "yali/cuda/memory/segment_driver.hpp"
 #include "yali/cuda/memory/virtual_segments.hpp"
+#include "yali/cuda/memory/workspace.hpp"
 
 namespace yali::detail::cuda {
 
@@ -18,6 +19,7 @@ class IpcDriver final : public SegmentDriver {
   IpcDriver(int device, std::uint32_t tenants) : device_(device), tenants_(tenants) {}
 
   [[nodiscard]] SegmentTable* table() const { return reinterpret_cast<SegmentTable*>(table_.get()); }
+  [[nodiscard]] Workspace& table_memory() { return table_; }
 
   /// Any thread.
   std::uint64_t read(const std::uint64_t* word) {
@@ -106,8 +108,8 @@ class IpcDriver final : public SegmentDriver {
   }
 
   void copy(void* to, const void* from, std::size_t bytes) {
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()), "reach the table of segments");
-    check(cudaStreamSynchronize(stream_.get()), "reach the table of segments");
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, table_.stream()), "reach the table of segments");
+    check(cudaStreamSynchronize(table_.stream()), "reach the table of segments");
   }
 
   int device_;
@@ -117,9 +119,8 @@ class IpcDriver final : public SegmentDriver {
   std::mutex retained_mutex_;
   std::map<std::uint64_t, RetainedPieces> retained_;  // by their ids
   std::mutex mutex_;
-  PrivateStream stream_ = make_stream();
   MappedHost<Shifts> staging_ = allocate_mapped<Shifts>();
-  DeviceMemory table_ = allocate_zeroed(sizeof(SegmentTable), stream_.get());
+  Workspace table_{sizeof(SegmentTable)};
 };
 
 }  // namespace yali::detail::cuda

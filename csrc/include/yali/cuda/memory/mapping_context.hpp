@@ -17,7 +17,6 @@ namespace yali::detail::cuda {
 /// Any thread.
 class MappingContext {
  public:
-  /// Never destroyed, because that waits for the kernels of every context.
   static MappingContext& of(int device) {
     static std::mutex mutex;
     static auto& all = *new std::map<int, MappingContext>;
@@ -29,16 +28,27 @@ class MappingContext {
 
   /// Null if it cannot be mapped.
   std::byte* open(const SegmentHandle& handle) {
+    const std::lock_guard lock(mutex_);
     CUdeviceptr at = 0;
     const bool is_open = create() && inside([&] {
                            return YALI_DRIVER(cuIpcOpenMemHandle)(&at, std::bit_cast<CUipcMemHandle>(handle),
                                                                   CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
                          });
+    mappings_ += is_open ? 1 : 0;
     return is_open ? std::bit_cast<std::byte*>(at) : nullptr;
   }
 
   void close(std::byte* mapping) {
+    const std::lock_guard lock(mutex_);
     inside([&] { return close_(reinterpret_cast<CUdeviceptr>(mapping)); });
+    --mappings_;
+  }
+
+  /// It waits for the kernels of every context, so nothing but suspend() may ask for it.
+  void destroy_if_unused() {
+    const std::lock_guard lock(mutex_);
+    if (context_ == nullptr || mappings_ != 0) return;
+    check(YALI_DRIVER(cuCtxDestroy)(std::exchange(context_, nullptr)), "free the context for the peers' buffers");
   }
 
  private:
@@ -51,7 +61,6 @@ class MappingContext {
   }
 
   bool create() {
-    const std::lock_guard lock(creating_);
     if (context_ != nullptr || is_refused_) return !is_refused_;
     // As for exporting, the GPU must have room to spare.
     const OnDevice on_device(device_);
@@ -71,7 +80,8 @@ class MappingContext {
   decltype(cuCtxPopCurrent)* pop_ = YALI_DRIVER(cuCtxPopCurrent);
   decltype(cuIpcCloseMemHandle)* close_ = YALI_DRIVER(cuIpcCloseMemHandle);
   int device_;
-  std::mutex creating_;
+  std::mutex mutex_;
+  std::size_t mappings_ = 0;
   CUcontext context_ = nullptr;
   bool is_refused_ = false;
 };

@@ -3,6 +3,7 @@
 
 #include "yali/control/island.hpp"
 #include "yali/control/usage.hpp"
+#include "yali/cuda/gpu_runtime.hpp"
 #include "yali/cuda/memory/handle_cache.hpp"
 #include "yali/cuda/memory/ipc_driver.hpp"
 
@@ -15,7 +16,8 @@ class ZeroCopy {
   enum Purpose : std::size_t { kCollectives, kMessages };
 
   ZeroCopy(const Island& island, Purpose purpose, int device, std::uint32_t tenants, HostFlags& flags)
-      : device_(device),
+      : health_(island.health()),
+        device_(device),
         driver_(device, tenants),
         cache_(driver_, map_tables(island, purpose), island.rank(), std::size_t{island.config().zero_copy_mb} << 20,
                flags) {}
@@ -26,11 +28,30 @@ class ZeroCopy {
   void add_to(Usage& usage) {
     const OnDevice on_device(device_);
     const BesideCapture beside_capture;
-    usage.direct_calls += driver_.read(&table()->direct_calls);
+    usage.direct_calls += direct_calls();
     usage.mapped_bytes += cache_.mapped_bytes();
   }
 
+  // With its GPU current; see Suspendable.
+
+  void suspend(Timeout timeout) {
+    cache_.set_suspended(true);
+    await_gpu(health_, Action::setup("suspend()"), timeout, [this] { return cache_.has_all_back(); });
+    calls_before_suspension_ = direct_calls();
+    driver_.table_memory().suspend(/*keeps_slots=*/true);
+  }
+
+  void resume() {
+    driver_.table_memory().resume();
+    calls_before_suspension_.reset();
+    cache_.set_suspended(false);
+  }
+
  private:
+  std::uint64_t direct_calls() {
+    return calls_before_suspension_ ? *calls_before_suspension_ : driver_.read(&table()->direct_calls);
+  }
+
   HandleTables map_tables(const Island& island, Purpose purpose) {
     const Range own{purpose * sizeof(HandleTable), sizeof(HandleTable)};
     HandleTables tables(island.size());
@@ -45,7 +66,9 @@ class ZeroCopy {
     return tables;
   }
 
+  Health& health_;  // which only a group that lives may use
   int device_;
+  std::optional<std::uint64_t> calls_before_suspension_;
   std::vector<HostMapping> mappings_;
   IpcDriver driver_;
   HandleCache cache_;

@@ -1,0 +1,1 @@
+../../yali_torch/_trace.py

@@ -1,0 +1,64 @@
+// Stragglers, on simulated steps with seeded noise.
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <map>
+#include <random>
+#include <yali/control/stragglers.hpp>
+
+namespace {
+
+using namespace std::chrono_literals;
+using yali::detail::Stragglers;
+using yali::detail::Timeout;
+using Slowdown = std::function<double(int rank, int step)>;
+using Named = std::map<int, int>;  // the step at which each rank was first named
+
+/// Each step ends in one collective, and each rank's work varies by 1%.
+Named simulate(int ranks, Timeout work, int steps, const Slowdown& slowdown) {
+  std::mt19937 chance(ranks);
+  std::normal_distribution noise(1.0, 0.01);
+  Stragglers stragglers(ranks);
+  std::vector waited(ranks, std::vector<std::int64_t>(ranks));
+  Named named;
+  Timeout now = 1h;
+  Timeout next_round = now;
+  for (int step = 0; step < steps; ++step) {
+    std::vector<std::int64_t> arrivals(ranks);
+    for (int rank = 0; rank < ranks; ++rank)
+      arrivals[rank] = std::llround(static_cast<double>(work.count()) * noise(chance) * slowdown(rank, step));
+    for (now += Timeout(std::ranges::max(arrivals)); next_round < now; next_round += 40ms) {
+      stragglers.add_round(next_round,
+                           [&](std::size_t waiter, std::size_t awaited) { return waited[waiter][awaited]; });
+      for (int rank = 0; rank < ranks; ++rank) {
+        if (stragglers.lateness_of(rank).share != 0) named.try_emplace(rank, step);
+      }
+    }
+    for (int pair = 0; pair < ranks * ranks; ++pair)
+      waited[pair / ranks][pair % ranks] += std::max<std::int64_t>(arrivals[pair % ranks] - arrivals[pair / ranks], 0);
+  }
+  return named;
+}
+
+TEST(Stragglers, FivePercentAreNamedWithinAHundredStepsOfAnyLength) {
+  for (const int ranks : {2, 3, 8}) {
+    for (const Timeout work : {10ms, 45ms, 170ms, 3000ms}) {
+      const Named named = simulate(ranks, work, 100, [](int rank, int /*step*/) { return rank == 1 ? 1.05 : 1; });
+      EXPECT_TRUE(named.size() == 1 && named.contains(1)) << ranks << " ranks, " << work.count() << " ns";
+    }
+  }
+}
+
+TEST(Stragglers, TwoAreBothNamed) {
+  const Named named = simulate(8, 50ms, 100, [](int rank, int /*step*/) { return rank >= 6 ? 1.05 : 1; });
+  EXPECT_TRUE(named.size() == 2 && named.contains(6) && named.contains(7));
+}
+
+TEST(Stragglers, NoneIsNamedForNoiseOrARareStallOrBecauseAnotherIsEarly) {
+  const Slowdown healthy[] = {[](int /*rank*/, int /*step*/) { return 1; },
+                              [](int rank, int step) { return rank == 0 && step == 10 ? 2000 : 1; },
+                              [](int rank, int /*step*/) { return rank == 0 ? 0.5 : 1; }};
+  for (const Slowdown& slowdown : healthy) EXPECT_EQ(simulate(4, 50ms, 3000, slowdown), Named());
+}
+
+}  // namespace

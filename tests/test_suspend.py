@@ -1,0 +1,85 @@
+"""Handing a group's GPU memory back. tests/cpp/suspension_test.cpp has the engine's cases."""
+
+import time
+
+import mortals
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import meet, new_group
+
+import yali_torch
+
+
+def _refusals(rank, size, device):
+    backend, data = dist.group.WORLD._get_backend(torch.device(device)), torch.ones(3, device=device)
+    dist.all_reduce(data)
+    with pytest.raises(ValueError, match="not suspended"):
+        backend.resume()
+    backend.suspend()
+    assert backend.memory_stats()["suspended"] == 1 and yali_torch.info()["cuda"]["workspace_bytes"] == 0
+    with pytest.raises(ValueError, match="suspended already"):
+        backend.suspend()
+    if device == "cuda":
+        with pytest.raises(ValueError, match=r"no GPU call before resume\(\)"):
+            dist.all_reduce(data)
+    dist.barrier()
+    backend.resume()
+    dist.all_reduce(data)
+    stats = backend.memory_stats()
+    assert stats["suspended"] == 0 and (stats["suspend"] > 0) == (device == "cuda")
+    return data.tolist()
+
+
+def test_a_suspended_group_takes_only_calls_on_the_cpu(ranks, device):
+    assert ranks.run(2, _refusals, device) == [[4.0] * 3] * 2
+
+
+def _memory(rank, size, device):
+    def free_bytes(name):
+        torch.cuda.synchronize()
+        meet(f"before {name}")
+        free = torch.cuda.mem_get_info()[0]
+        meet(f"after {name}")
+        return free
+
+    data, received = (torch.ones(16 << 20, device=device) for _ in range(2))
+
+    def calls(group):
+        data.fill_(1)
+        dist.all_reduce(data, group=group)
+        batch = [
+            dist.P2POp(dist.isend, data, (rank + 1) % size, group),
+            dist.P2POp(dist.irecv, received, (rank - 1) % size, group),
+        ]
+        for work in dist.batch_isend_irecv(batch):
+            work.wait()
+
+    def use_and_suspend(group):
+        calls(group)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            calls(group)
+        deadline = time.monotonic() + 10
+        while yali_torch.info(group)["cuda"]["mapped_bytes"] < 2 * data.nbytes and time.monotonic() < deadline:
+            time.sleep(0.01)
+        in_use = free_bytes(f"using {group.group_name}")
+        group._get_backend(data.device).suspend()
+        return graph, in_use
+
+    kept = use_and_suspend(new_group())  # it loads the kernels, which all groups share
+    before, group = free_bytes("the group"), new_group()
+    graph, in_use = use_and_suspend(group)
+    suspended = free_bytes("suspended")
+    group._get_backend(data.device).resume()
+    received.zero_()
+    graph.replay()
+    assert bool((received == size).all()) and kept
+    return (before - in_use) / size, (before - suspended) / size
+
+
+@pytest.mark.gpu
+def test_a_suspended_group_holds_under_two_mebibytes_and_its_graph_replays():
+    in_use, suspended = mortals.run(2, _memory, "cuda")[0]
+    print(f"{in_use / 2**20} MiB for each rank in use, and {suspended / 2**20} suspended")
+    assert in_use > 20 << 20 and suspended < 2 << 20
