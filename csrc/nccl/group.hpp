@@ -25,6 +25,7 @@ struct GroupWork {
   std::set<CommPtr> comms;  // all that it involves, and that Yali knows
   std::vector<CommPtr> ended;
   bool involves_nccl = false;
+  bool awaits_peers = false;  // in a step that the program must see the end of
   Result result = kSuccess;
   std::future<void> launched;
 
@@ -101,7 +102,7 @@ class Group {
     if (is_error(work->result)) work->batches.clear();
     const bool is_mixed = work->involves_nccl && !work->batches.empty();
     const bool pairs = std::ranges::any_of(work->batches, &Batch::has_new_pairs);
-    const bool can_last = pairs || is_mixed || !work->new_comms.empty();
+    const bool can_last = pairs || is_mixed || work->awaits_peers || !work->new_comms.empty();
     const bool goes_on = (can_last || !work->once_nccl_is_done.empty()) && work->has_non_blocking();
 
     // A GPU's communicators run side by side, and start in the same order everywhere. So it cannot matter in which
@@ -144,6 +145,7 @@ class Group {
   void once_nccl_is_done(const CommPtr& comm, std::function<void()> step) {
     work_->once_nccl_is_done[comm].list.push_back(std::move(step));
   }
+  void note_wait_for_peers() { work_->awaits_peers = true; }
   void keep_alive(const CommPtr& ended) { work_->ended.push_back(ended); }
 
   void discard_calls() {

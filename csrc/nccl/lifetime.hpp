@@ -130,8 +130,9 @@ Result set_suspended(Handle handle, bool is_suspended, Pass pass) {
     if (comm) comm->check();
     group.note_passed(comm);
     const Result result = LastError::note(pass());
-    if (comm && comm->served && !comm->is_revoked && !is_error(result))
-      group.once_nccl_is_done(comm, [=] { comm->served->set_suspended(is_suspended); });
+    if (!comm || !comm->served || comm->is_revoked || is_error(result)) return result;
+    group.once_nccl_is_done(comm, [=] { comm->served->set_suspended(is_suspended); });
+    group.note_wait_for_peers();
     return result;
   });
 }

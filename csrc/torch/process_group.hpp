@@ -177,7 +177,7 @@ class ProcessGroupYali final : public Collectives {
     for (const auto& group : groups) group->comm->health().interrupt_waits(after_error);
     for (const auto& group : groups) {
       group->comm->end_threads();
-      static_cast<ProcessGroupYali&>(*group).abort_hooks_->finish();
+      static_cast<ProcessGroupYali&>(*group).abort_hooks_->close();
       close_at_exit(group->comm);
     }
     GpuResults::stop();

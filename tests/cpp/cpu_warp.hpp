@@ -21,8 +21,8 @@ struct CpuWarp {
   static bool all(bool ok) { return ok; }
   static const MessageBatch::Channel& channel(const MessageBatch& batch) { return batch.channels[channel_index]; }
 
-  static Packet& times() {
-    thread_local Packet times;
+  static MessageTimes& times() {
+    thread_local MessageTimes times;
     return times;
   }
 

@@ -19,6 +19,7 @@ struct Comm {
   std::map<int, int> sent = {};  // how many messages, by peer
   std::map<int, int> taken = {};
   int splits = 0;
+  bool is_suspended = false;
 
   void put(int peer, const void* data, std::size_t bytes) {
     const std::string file = join(name, "-", rank, "-", peer, "-", sent[peer]++);
@@ -118,6 +119,10 @@ bool install() {
   nccl.CommGetAsyncError = [](void* /*comm*/, int* error) { return *error = 0; };
   nccl.CommDestroy = [](void* /*comm*/) { return 0; };
   nccl.CommAbort = [](void* comm) { return static_cast<Comm*>(comm)->is_aborted = true, 0; };
+  nccl.CommSuspend = [](void* comm, int /*flags*/) {
+    return std::exchange(static_cast<Comm*>(comm)->is_suspended, true) ? 5 : 0;
+  };
+  nccl.CommResume = [](void* comm) { return std::exchange(static_cast<Comm*>(comm)->is_suspended, false) ? 0 : 5; };
   nccl.GroupStart = [] { return ++depth, 0; };
   nccl.GroupEnd = end_group;
   // NOLINTBEGIN(misc-unused-parameters)

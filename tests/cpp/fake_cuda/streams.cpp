@@ -20,7 +20,7 @@
 struct CUgraph_st {
   struct Contents {
     std::vector<std::function<void()>> nodes;
-    std::function<void()> unattached = nullptr;  // a node that was added beside the capture, and runs last
+    std::vector<std::function<void()>> unattached;  // nodes that were added beside the capture, and run last
     std::vector<std::shared_ptr<void>> user_objects;
   };
   std::shared_ptr<Contents> contents = std::make_shared<Contents>();
@@ -153,7 +153,7 @@ int change_edges() { return 0; }
 int add_write_node(cudaGraphNode_t* /*made*/, cudaGraph_t graph, const cudaGraphNode_t* /*after*/,
                    std::size_t /*count*/, const CUDA_BATCH_MEM_OP_NODE_PARAMS* node) {
   const auto& write = node->paramArray->writeValue;
-  graph->contents->unattached = writing(std::bit_cast<std::uint64_t*>(write.address), write.value64);
+  graph->contents->unattached.push_back(writing(std::bit_cast<std::uint64_t*>(write.address), write.value64));
   return 0;
 }
 
@@ -364,7 +364,7 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   enqueue(stream, [contents = executable->contents] {
     for (const auto& node : contents->nodes) node();
-    if (contents->unattached) contents->unattached();
+    for (const auto& node : contents->unattached) node();
   });
   return cudaSuccess;
 }

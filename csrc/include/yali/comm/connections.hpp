@@ -131,7 +131,8 @@ class Connections {
   void resume(Timeout timeout) {
     Rendezvous island = rendezvous_of(gpu_island, "resume()");
     for (Suspendable* part : suspendables()) part->resume(island, timeout);
-    // A rank that has failed meanwhile could leave no notice.
+    // Until now, a rank that fails can leave no notice.
+    island.all_succeed("end", timeout, [] {});
     if (const std::optional<Failure> failure = health.page().first_failure()) raise(*failure);
   }
 

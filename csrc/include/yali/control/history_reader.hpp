@@ -42,10 +42,9 @@ class HistoryReader {
   /// False unless the call has ended.
   bool pass_on(Record& record, std::uint32_t number, std::int64_t shift) {
     const auto time = [&](std::uint64_t& word) { return Timeout(static_cast<std::int64_t>(load(word)) + shift); };
-    const auto label = bits_as<RecordLabel>(load(record.label));
+    const auto label = bits_as<RecordLabel>(load(record.opening.high));
     const Timeout end = time(record.end);
-    PastCall call{time(record.times.low),   time(record.times.high), end, {}, kNobody, source_,
-                  Action::Type::kCollective};
+    PastCall call{time(record.opening.low), time(record.met), end, {}, kNobody, source_, Action::Type::kCollective};
     // What an earlier call has left in a record is older than this one's start.
     if (label.number != number || call.met < call.start || call.end < call.met) return false;
     call.call = bits_as<Fingerprint>(Packet{load(record.call.low), load(record.call.high)});

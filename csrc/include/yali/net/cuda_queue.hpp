@@ -74,6 +74,7 @@ class CudaQueue final : public GpuQueue {
 
   void set_suspended(bool is_suspended) override {
     const OnDevice on_device(device_);
+    const BesideCapture beside_capture;
     std::optional<Workspace>& scratch = resources_->memory;
     if (scratch) is_suspended ? scratch->suspend(/*keeps_slots=*/false) : scratch->resume();
   }

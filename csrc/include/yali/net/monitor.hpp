@@ -176,7 +176,9 @@ class Monitor final : public Monitored, public Suspendable {
   void set_suspended(bool is_suspended, Timeout timeout) {
     for (const Line& line : lines_) line.queue->set_suspended(is_suspended);
     std::vector<std::shared_future<void>> ends;
-    for (const NcclComm& comm : comms_) ends.push_back(comm.set_suspended(is_suspended));
+    std::unique_lock lock(mutex_);
+    for (NcclComm& comm : comms_) ends.push_back(comm.set_suspended(is_suspended));
+    lock.unlock();
     const auto waiting = wait_on_host();
     await_gpu(health_, Action::setup("NCCL"), timeout, [&] { return std::ranges::all_of(ends, has_ended); });
   }

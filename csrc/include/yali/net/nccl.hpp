@@ -129,14 +129,14 @@ class NcclComm : NonCopyable {
   }
 
   /// All its ranks call it. An older NCCL keeps its memory.
-  [[nodiscard]] std::shared_future<void> set_suspended(bool is_suspended) const {
-    return run_detached([device = device_, comm = handle(), is_suspended] {
-      constexpr int kMemory = 1;
-      const Nccl& nccl = Nccl::get();
-      if (comm == nullptr || nccl.CommSuspend == nullptr) return;
-      gpu_runtime->select_default_device(device);
-      nccl.check(is_suspended ? nccl.CommSuspend(comm, kMemory) : nccl.CommResume(comm));
-    });
+  std::shared_future<void> set_suspended(bool is_suspended) {
+    return changed_ = run_detached([device = device_, comm = handle(), is_suspended] {
+             constexpr int kMemory = 1;
+             const Nccl& nccl = Nccl::get();
+             if (comm == nullptr || nccl.CommSuspend == nullptr) return;
+             gpu_runtime->select_default_device(device);
+             nccl.check(is_suspended ? nccl.CommSuspend(comm, kMemory) : nccl.CommResume(comm));
+           });
   }
 
   // One other thread at a time may call these two.
@@ -151,8 +151,9 @@ class NcclComm : NonCopyable {
   /// Aborting ends its kernels, whose outputs are then undefined.
   std::shared_future<void> end(bool aborts) {
     if (is_ending_.exchange(true)) return ended_;
-    return ended_ = run_detached([device = device_, made = made_, handle = handle_, aborts] {
+    return ended_ = run_detached([device = device_, made = made_, changed = changed_, handle = handle_, aborts] {
              made.get();
+             if (changed.valid()) changed.wait();  // or it would be freed under that call
              gpu_runtime->select_default_device(device);
              if (*handle != nullptr) (aborts ? Nccl::get().CommAbort : Nccl::get().CommDestroy)(*handle);
            });
@@ -162,6 +163,7 @@ class NcclComm : NonCopyable {
   int device_;
   std::shared_ptr<Nccl::Comm> handle_ = std::make_shared<Nccl::Comm>();
   std::shared_future<void> made_;
+  std::shared_future<void> changed_;
   std::shared_future<void> ended_;
   std::atomic<bool> is_ending_ = false;
 };

@@ -50,8 +50,8 @@ struct Recording {
   YALI_SHARED void note_all_present(std::uint64_t time) {
     if (awaiting == nullptr) return;
     awaiting = nullptr;
-    Memory::store(record->times, Packet{start, time});
-    Memory::store(record->label, bits_as<std::uint64_t>(label));
+    Memory::store(record->opening, Packet{start, bits_as<std::uint64_t>(label)});
+    Memory::store(record->met, time);
   }
 
   template <class Memory>

@@ -35,9 +35,9 @@ struct alignas(kLine) WorkspaceHeader {
 
 /// One call of a rank's; see history.hpp. Times are in nanoseconds on its lanes' clock.
 struct Record {
-  Packet call;   // a fingerprint, of which a message has only the bytes
-  Packet times;  // of the start, and of when the peers had arrived
-  std::uint64_t label;
+  Packet call;        // a fingerprint, of which a message has only the bytes
+  Packet opening;     // its start, and its label
+  std::uint64_t met;  // when the peers had arrived
   std::uint64_t end;
 };
 

@@ -20,7 +20,7 @@
 //   thread(), from_first(value)
 //   sync(), all(ok)                         both order the warp's memory accesses
 //   channel(batch)                          the one that this warp serves
-//   times()                                 Record::times of the message, for the channel's first thread
+//   times()                                 the MessageTimes of the channel's first thread
 //   await(batch, label, ready)              polls until ready(); false if check_message_wait() has ended the wait
 //   await_sender(batch, lane, count)        calls await_sender() below
 //   load_word, store_word                   eight bytes of a buffer at any alignment
@@ -96,10 +96,10 @@ struct MessageBatch {
   } items[kMessagesPerLaunch];
   std::uint32_t lanes;
   std::uint64_t* failed;  // in GPU memory: set by the first warp of this rank to give up
-  History* history;
   MessageMailbox* mailbox;
   SegmentTable* segments;
   std::uint64_t timeout_ns;
+  History* history = nullptr;
 };
 
 template <class Warp>
@@ -143,6 +143,12 @@ YALI_SHARED void await_sender(const MessageBatch& batch, const MessageLane& own,
   });
 }
 
+/// See Record.
+struct MessageTimes {
+  std::uint64_t start;
+  std::uint64_t met;
+};
+
 template <class Warp>
 YALI_SHARED void record_message(const MessageBatch& batch, std::uint32_t number, std::uint64_t bytes) {
   using Memory = typename Warp::Memory;
@@ -151,8 +157,8 @@ YALI_SHARED void record_message(const MessageBatch& batch, std::uint32_t number,
   const RecordLabel label{number, channel.sends ? RecordLabel::kSend : RecordLabel::kReceive,
                           static_cast<std::int16_t>(channel.peer)};
   Memory::store(record.call, Packet{bytes, 0});
-  Memory::store(record.times, Warp::times());
-  Memory::store(record.label, bits_as<std::uint64_t>(label));
+  Memory::store(record.opening, Packet{Warp::times().start, bits_as<std::uint64_t>(label)});
+  Memory::store(record.met, Warp::times().met);
   Memory::store(record.end, Memory::now_ns());
 }
 
@@ -197,7 +203,7 @@ class ChunkTransfer {
       if (leads()) Memory::store(peers_.withdrawn, 1);
       return Outcome::kFailed;
     }
-    if (notes_peer) Warp::times().high = Memory::now_ns();
+    if (notes_peer) Warp::times().met = Memory::now_ns();
     const std::uint64_t address = asks ? Memory::load(own_.address) : kUnmapped;
     if (address != kUnmapped) {
       write_lane(bits_as<std::byte*>(address), item, piece.offset);
@@ -219,7 +225,7 @@ class ChunkTransfer {
     const std::uint32_t bytes = piece.bytes;
     MessageLane::Flagged& flagged = own_.flagged[slot()];
     if (!all(!failed_before_) || !all(label_matches(flagged))) return Outcome::kFailed;
-    if (notes_peer) Warp::times().high = Memory::now_ns();
+    if (notes_peer) Warp::times().met = Memory::now_ns();
     const std::uint64_t address = answers ? answer(item) : kUnmapped;
     bool ok = true;
     if (is_short()) {
@@ -324,7 +330,7 @@ YALI_SHARED bool run_channel(const MessageBatch& batch, std::uint32_t first, std
     };
     const bool records = first == 0 && Warp::thread() == 0 && batch.history != nullptr;
     const auto recorded = static_cast<std::uint32_t>(records ? Memory::count_up(batch.history->count) : 0);
-    if (records) Warp::times().low = Memory::now_ns();
+    if (records) Warp::times().start = Memory::now_ns();
     std::uint32_t moved_lanes = 0;  // a bit for each of this warp's lanes
     // An empty message still takes a slot of lane 0, for its label.
     for (std::size_t chunk = first; ok && (chunk * item.chunk_bytes < item.label.bytes || chunk == 0); chunk += warps) {

@@ -125,7 +125,7 @@ class Block {
 
   __device__ void wake_peers() {}
 
-  /// The launch's first lane of a call records it.
+  /// A call's first lane in each launch records it, so one that is launched in turns has a record for each.
   __device__ __forceinline__ void open_record(RecordLabel::Kind kind = RecordLabel::kCollective) {
     if (thread_index() == 0) recording().open<Memory>(link, blockIdx.x == link.task->plan.first_lane, kind);
   }

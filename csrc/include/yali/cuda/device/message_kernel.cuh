@@ -24,8 +24,8 @@ struct Warp {
     return batch.channels[blockIdx.y];
   }
 
-  static __device__ __forceinline__ Packet& times() {
-    __shared__ Packet times;
+  static __device__ __forceinline__ MessageTimes& times() {
+    __shared__ MessageTimes times;
     return times;
   }
 

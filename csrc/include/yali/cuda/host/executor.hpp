@@ -70,6 +70,7 @@ class Executor final : public GpuExecutor {
 
   void suspend(Timeout timeout) override {
     const OnDevice on_device(connection_.device);
+    const BesideCapture beside_capture;
     set_reachable(false);
     history_->suspend();
     if (auto& zero_copy = connection_.resources->zero_copy) zero_copy->suspend(timeout);
@@ -78,6 +79,7 @@ class Executor final : public GpuExecutor {
 
   void resume(Rendezvous& island, Timeout timeout) override {
     const OnDevice on_device(connection_.device);
+    const BesideCapture beside_capture;
     connection_.resources->memory.resume(island, timeout);
     if (auto& zero_copy = connection_.resources->zero_copy) zero_copy->resume();
     history_->resume();

@@ -1,7 +1,7 @@
 // Brings a history from GPU memory to the status page.
 //
-// A small kernel copies it, and reads the GPU's clock, by which its times become the machine's. One thread launches
-// those kernels for the whole process: the watchdogs must not use CUDA, which can block.
+// A small kernel copies it, and reads the GPU's clock, by which its times become the machine's. One thread for each GPU
+// launches those kernels: the watchdogs must not use CUDA, which can block.
 #pragma once
 
 #include "yali/control/history_reader.hpp"
@@ -45,7 +45,7 @@ class HistoryFetcher : NonCopyable {
   }
 
   void resume() {
-    if (is_wanted_) Thread::get().add(*this);
+    if (is_wanted_) Thread::of(device_).add(*this);
   }
 
  private:
@@ -53,14 +53,19 @@ class HistoryFetcher : NonCopyable {
 
   class Thread {
    public:
-    static Thread& get() { return process_wide<Thread>(); }
+    static Thread& of(int device) {
+      static std::mutex mutex;
+      static auto& all = *new std::map<int, Thread>;
+      const std::lock_guard lock(mutex);
+      return all[device];
+    }
+
+    /// After the driver's own handlers are in place, so that it stops before the driver unloads.
+    Thread() {
+      on_exit([](int /*status*/, void* self) { static_cast<Thread*>(self)->stop(); }, this);
+    }
 
     void add(HistoryFetcher& fetcher) {
-      // Registered after the driver's own handlers, so that the thread does not use it while it unloads.
-      [[maybe_unused]] static const int stops_at_exit = std::atexit([] {
-        get().is_exiting_ = true;
-        if (!get().fork_.is_copy() && get().mutex_.try_lock_for(std::chrono::seconds(1))) get().mutex_.unlock();
-      });
       const std::lock_guard lock(mutex_);
       if (!is_running_) start_thread([this] { serve(); }).detach();
       is_running_ = true;
@@ -73,6 +78,11 @@ class HistoryFetcher : NonCopyable {
     }
 
    private:
+    void stop() {
+      is_exiting_ = true;
+      if (!fork_.is_copy() && mutex_.try_lock_for(std::chrono::seconds(1))) mutex_.unlock();
+    }
+
     void serve() {
       for (;; std::this_thread::sleep_for(kRound)) {
         const std::lock_guard lock(mutex_);
@@ -91,7 +101,7 @@ class HistoryFetcher : NonCopyable {
 
   /// Returns whether its last kernel has ended.
   bool stop() {
-    Thread::get().remove(*this);
+    Thread::of(device_).remove(*this);
     return await_copy(std::chrono::milliseconds(100));
   }
 

@@ -93,6 +93,7 @@ class DeviceMessenger final : public GpuMessenger {
   /// The slots may hold messages that have been sent and not yet received.
   void suspend(Timeout timeout) override {
     const OnDevice on_device(device_);
+    const BesideCapture beside_capture;
     history_->suspend();
     if (resources_->zero_copy) resources_->zero_copy->suspend(timeout);
     resources_->memory.own->suspend(/*keeps_slots=*/true);
@@ -102,6 +103,7 @@ class DeviceMessenger final : public GpuMessenger {
   /// Every rank takes its pairs in rising order, so none waits for another in a circle.
   void resume(Rendezvous& /*island*/, Timeout timeout) override {
     const OnDevice on_device(device_);
+    const BesideCapture beside_capture;
     for (auto& [peer, pair] : resources_->memory.pairs) {
       Rendezvous both = rendezvous_with(peer);
       pair.path.resume(both, timeout);
