@@ -14,9 +14,9 @@ from test_messages import exchange
 
 
 def host_workspaces():
-    """A group of a few ranks also has one page of under 64 KiB."""
+    """A group of a few ranks also has a status page of under 256 KiB."""
     spans = re.findall(r"^(\w+)-(\w+) .*memfd:yali", Path("/proc/self/maps").read_text(), re.MULTILINE)
-    return sum(int(end, 16) - int(start, 16) >= 2**16 for start, end in spans)
+    return sum(int(end, 16) - int(start, 16) >= 2**18 for start, end in spans)
 
 
 def _host_lifetime(rank, size, device):

@@ -4,12 +4,13 @@ import json
 import re
 import time
 
+import mortals
 import pytest
 import stragglers
 import torch
 import torch.distributed as dist
 from programs import python
-from ranks import on_islands
+from ranks import new_group, on_islands
 
 import yali_torch
 from yali_torch._status import describe
@@ -106,3 +107,22 @@ def test_a_trace_that_cannot_be_written_says_why(ranks, tmp_path):
     assert ranks.run(1, _unwritable, "cpu", path) == [
         f"yali: cannot write the trace to {path}: No such file or directory\n"
     ]
+
+
+def _crossed(rank, size, device):
+    groups, data = [new_group(), new_group()], [torch.ones(4, device=device) for _ in range(2)]
+    for group in groups:
+        dist.all_reduce(data[0].clone(), group=group)
+    works = []
+    for index in (rank, 1 - rank):
+        works.append(dist.all_reduce(data[index], group=groups[index], async_op=True))
+        time.sleep(0.5)
+    for work in works:
+        work.wait()
+    return torch.cat(data).tolist()
+
+
+@pytest.mark.gpu
+def test_fetching_a_history_holds_up_no_call_in_the_same_hardware_queue():
+    environment = [{"CUDA_DEVICE_MAX_CONNECTIONS": "1"}] * 2
+    assert mortals.run(2, _crossed, "cuda", environment=environment) == [[2.0] * 8] * 2

@@ -37,7 +37,8 @@ def test_the_table_has_each_ranks_call_and_ends_with_the_cause(ranks):
     text, pid = ranks.run(2, _table)
     assert "job of 2 ranks: " in text and "\n  group [0, 1]\n" in text
     assert re.search(r"rank 0 +pid \d+ .*, after CPU call 1, all_reduce\(3 x float32, sum\)\n", text), text
-    assert re.search(rf"rank 1 +pid {pid} +in broadcast\(5 x int32, root 0\) for [\d.]+ s, waiting for rank 0\n", text)
+    waiting = r"in broadcast\(5 x int32, root 0\) for [\d.]+ s, waiting for rank 0"
+    assert re.search(rf"rank 1 +pid {pid} +awaited [\d.]+ s +{waiting}\n", text), text
     assert re.search(r"\nrank 0 \(pid \d+\) has made no call for [\d.]+ s; rank 1 waits for it\n$", text), text
 
 

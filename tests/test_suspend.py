@@ -10,6 +10,8 @@ from ranks import meet, new_group
 
 import yali_torch
 
+GROUPS = 4  # the driver takes memory for streams and page tables in steps of 2 MiB
+
 
 def _refusals(rank, size, device):
     backend, data = dist.group.WORLD._get_backend(torch.device(device)), torch.ones(3, device=device)
@@ -55,31 +57,35 @@ def _memory(rank, size, device):
         for work in dist.batch_isend_irecv(batch):
             work.wait()
 
-    def use_and_suspend(group):
-        calls(group)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            calls(group)
+    def use(group):
         deadline = time.monotonic() + 10
+        for _ in range(3):
+            calls(group)
         while yali_torch.info(group)["cuda"]["mapped_bytes"] < 2 * data.nbytes and time.monotonic() < deadline:
             time.sleep(0.01)
-        in_use = free_bytes(f"using {group.group_name}")
-        group._get_backend(data.device).suspend()
-        return graph, in_use
+        return group._get_backend(data.device)
 
-    kept = use_and_suspend(new_group())  # it loads the kernels, which all groups share
-    before, group = free_bytes("the group"), new_group()
-    graph, in_use = use_and_suspend(group)
+    # The kernels and PyTorch's graph take memory too, which is no group's.
+    first, graph = new_group(), torch.cuda.CUDAGraph()
+    backend = use(first)
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        calls(first)
+    backend.suspend()
+    before = free_bytes("the groups")
+    backends = [use(new_group()) for _ in range(GROUPS)]
+    in_use = free_bytes("in use")
+    for each in backends:
+        each.suspend()
     suspended = free_bytes("suspended")
-    group._get_backend(data.device).resume()
+    backend.resume()
     received.zero_()
     graph.replay()
-    assert bool((received == size).all()) and kept
-    return (before - in_use) / size, (before - suspended) / size
+    assert bool((received == size).all())
+    return [(before - free) / size / GROUPS for free in (in_use, suspended)]
 
 
 @pytest.mark.gpu
 def test_a_suspended_group_holds_under_two_mebibytes_and_its_graph_replays():
     in_use, suspended = mortals.run(2, _memory, "cuda")[0]
-    print(f"{in_use / 2**20} MiB for each rank in use, and {suspended / 2**20} suspended")
+    print(f"{in_use / 2**20} MiB for each rank and group in use, and {suspended / 2**20} suspended")
     assert in_use > 20 << 20 and suspended < 2 << 20

@@ -67,9 +67,9 @@ def describe(job: dict[str, Any]) -> Iterator[str]:
         notes = f", and {elsewhere} on other islands" * bool(elsewhere) + ", which has failed" * group["failed"]
         yield f"  group {[rank['rank'] for rank in group['ranks']]}{notes}"
         for rank in group["ranks"]:
-            late = f", late {rank['lateness']:.0%} of the time" * (rank["lateness"] > 0)
-            awaited = f"awaited {rank['awaited_seconds']:.2f} s{late}"
-            yield f"    rank {rank['rank']:<4} pid {rank['pid']:<8} {awaited:<17} {_doing(rank)}"
+            late = f"; late by {rank['lateness']:.0%} of the time" * (rank["lateness"] > 0)
+            awaited = f"awaited {rank['awaited_seconds']:.2f} s"
+            yield f"    rank {rank['rank']:<4} pid {rank['pid']:<8} {awaited:<17} {_doing(rank)}{late}"
         if elsewhere:
             across = min(rank["seconds_for_other_islands"] for rank in group["ranks"])
             yield f"    CPU calls have waited {across:.2f} s for other islands. Waits inside NCCL are not counted"

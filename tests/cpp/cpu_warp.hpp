@@ -21,9 +21,9 @@ struct CpuWarp {
   static bool all(bool ok) { return ok; }
   static const MessageBatch::Channel& channel(const MessageBatch& batch) { return batch.channels[channel_index]; }
 
-  static MessageTimes& times() {
-    thread_local MessageTimes times;
-    return times;
+  static MessageRecording& recording() {
+    thread_local MessageRecording recording;
+    return recording;
   }
 
   template <class Ready>

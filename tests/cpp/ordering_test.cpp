@@ -44,7 +44,7 @@ struct WeakLane {
   void once(auto body) { body(); }
   void each_peer(auto body) { body(link.peer(1)); }
   void wake_peers() {}
-  void note_all_present() {}
+  void meet_peers(auto body) { each_peer(body); }
   void await_writers() const { close_and_await_writers<Weak>(link); }
   Addresses& addresses() { return own_addresses; }
   double* factors() { return own_factors; }
@@ -185,6 +185,7 @@ void message() {
   const auto table = std::make_unique<SegmentTable>();
   MessageMailbox mailboxes[2] = {};
   std::uint64_t failed[2] = {};
+  std::vector<History> histories(2);
   const auto run = [&](int rank) {
     MessageBatch batch{
         {{&lanes[rank], &lanes[1 - rank], slots.data(), 1 - rank, 1, rank == 0, 0, 1}},
@@ -193,7 +194,8 @@ void message() {
         &failed[rank],
         &mailboxes[rank],
         table.get(),
-        ~0ULL};
+        ~0ULL,
+        &histories[rank]};
     run_channel<WeakWarp>(batch, 0, 0);
   };
   const auto sender = [&] {

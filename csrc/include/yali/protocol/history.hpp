@@ -21,37 +21,32 @@ struct RecordLabel {
   std::int16_t peer;  // of a message, or the last to arrive if any was awaited
 };
 
-/// What the one lane that records a call knows of it so far. The methods are in the order of their use, each for one
-/// thread, and do nothing on the other lanes.
+/// What a lane knows of its call so far. Only one of a call's lanes records it, on one thread.
 struct Recording {
-  Record* record;
-  History* awaiting;  // null once all peers have arrived
-  RecordLabel label;
+  /// A shorter wait is only the way between two ranks.
+  static constexpr std::int64_t kShortestWaitNs = 2000;
+
   std::uint64_t start;
+  Record* record;  // once all peers have arrived
+  int last_peer;   // that was awaited, or -1
 
-  /// It needs no sequence number, so a GPU does it while the previous kernel ends.
   template <class Memory>
-  YALI_SHARED void open(const Link& link, bool records, RecordLabel::Kind kind = RecordLabel::kCollective) {
-    record = nullptr;
-    awaiting = records ? &history_in(link.workspaces[link.rank()]) : nullptr;
-    if (!records) return;
-    label = {static_cast<std::uint32_t>(Memory::count_up(awaiting->count)) + 1, kind, -1};
-    record = &awaiting->at(label.number);
-    Memory::store(record->call, bits_as<Packet>(link.task->fingerprint));
+  YALI_SHARED static std::uint32_t take_number(const Link& link) {
+    return static_cast<std::uint32_t>(Memory::count_up(history_in(link.workspaces[link.rank()]).count));
   }
 
-  /// One thread for each peer.
+  /// The whole wait is put down to the last peer, since the others have held up nobody.
   template <class Memory>
-  YALI_SHARED void note_arrival(int peer, std::uint64_t time) const {
-    if (awaiting != nullptr) Memory::add(awaiting->waited_ns[peer], static_cast<std::int64_t>(time - start));
-  }
-
-  template <class Memory>
-  YALI_SHARED void note_all_present(std::uint64_t time) {
-    if (awaiting == nullptr) return;
-    awaiting = nullptr;
-    Memory::store(record->opening, Packet{start, bits_as<std::uint64_t>(label)});
-    Memory::store(record->met, time);
+  YALI_SHARED void note_all_present(const Link& link, std::uint32_t taken, RecordLabel::Kind kind, std::uint64_t time) {
+    History& history = history_in(link.workspaces[link.rank()]);
+    const RecordLabel label{taken + 1, kind, static_cast<std::int16_t>(last_peer)};
+    Record& own = history.at(label.number);
+    Memory::store(own.call, bits_as<Packet>(link.task->fingerprint));
+    Memory::store(own.opening, Packet{start, bits_as<std::uint64_t>(label)});
+    Memory::store(own.met, time);
+    const auto waited = static_cast<std::int64_t>(time - start);
+    if (last_peer >= 0 && waited >= kShortestWaitNs) Memory::add(history.waited_ns[last_peer], waited);
+    record = &own;
   }
 
   template <class Memory>

@@ -17,12 +17,11 @@
 //                                    copies what `sender` scattered to `to`, and shares it with the rest
 //   stream(slice_bytes, f)           runs f(a lane with Stream's primitives, for slices of that length)
 //   wait(pending)                    polls until pending() returns no rank bits, or the call has failed
-//   await_arrival(peer, has_arrived) the same for a peer's first word, which counts as waiting for that peer
 //   sync()                           joins the lane's threads; false if a wait of any of them failed
 //   once(f), from_one(f)             runs f on one thread; from_one hands its result to all
 //   each_peer(f)                     runs f(peer) on one thread per peer
 //   wake_peers()                     wakes peers that went to sleep in a wait
-//   note_all_present()               after each_peer() has their headers
+//   meet_peers(f)                    each_peer(f), where f waits for the peer's first word by await_arrival(peer, f)
 //   note_start(), note_end()         on one thread and on all; see history.hpp
 //   wipe(at, bytes), give_up(state), factors()
 //                                    see sequence.hpp and header.hpp

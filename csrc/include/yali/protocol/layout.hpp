@@ -45,7 +45,7 @@ struct alignas(kLine) History {
   static constexpr std::uint32_t kRecords = 1024;
 
   std::uint64_t count;
-  std::uint64_t waited_ns[kMaxHostRanks];  // for each peer to reach a collective
+  std::uint64_t waited_ns[kMaxHostRanks];  // for each peer, as the last to reach a collective
   Record records[kRecords];
 
   YALI_SHARED Record& at(std::uint32_t number) { return records[number % kRecords]; }

@@ -20,7 +20,7 @@
 //   thread(), from_first(value)
 //   sync(), all(ok)                         both order the warp's memory accesses
 //   channel(batch)                          the one that this warp serves
-//   times()                                 the MessageTimes of the channel's first thread
+//   recording()                             the MessageRecording of the channel's first thread
 //   await(batch, label, ready)              polls until ready(); false if check_message_wait() has ended the wait
 //   await_sender(batch, lane, count)        calls await_sender() below
 //   load_word, store_word                   eight bytes of a buffer at any alignment
@@ -99,7 +99,7 @@ struct MessageBatch {
   MessageMailbox* mailbox;
   SegmentTable* segments;
   std::uint64_t timeout_ns;
-  History* history = nullptr;
+  History* history;
 };
 
 template <class Warp>
@@ -143,24 +143,23 @@ YALI_SHARED void await_sender(const MessageBatch& batch, const MessageLane& own,
   });
 }
 
-/// See Record.
-struct MessageTimes {
+/// What a channel's first thread knows of its message so far; see Record.
+struct MessageRecording {
   std::uint64_t start;
   std::uint64_t met;
-};
+  std::uint32_t number;
 
-template <class Warp>
-YALI_SHARED void record_message(const MessageBatch& batch, std::uint32_t number, std::uint64_t bytes) {
-  using Memory = typename Warp::Memory;
-  const MessageBatch::Channel& channel = Warp::channel(batch);
-  Record& record = batch.history->at(number);
-  const RecordLabel label{number, channel.sends ? RecordLabel::kSend : RecordLabel::kReceive,
-                          static_cast<std::int16_t>(channel.peer)};
-  Memory::store(record.call, Packet{bytes, 0});
-  Memory::store(record.opening, Packet{Warp::times().start, bits_as<std::uint64_t>(label)});
-  Memory::store(record.met, Warp::times().met);
-  Memory::store(record.end, Memory::now_ns());
-}
+  template <class Memory>
+  YALI_SHARED void close(History& history, const MessageBatch::Channel& channel, std::uint64_t bytes) const {
+    Record& record = history.at(number);
+    const RecordLabel label{number, channel.sends ? RecordLabel::kSend : RecordLabel::kReceive,
+                            static_cast<std::int16_t>(channel.peer)};
+    Memory::store(record.call, Packet{bytes, 0});
+    Memory::store(record.opening, Packet{start, bits_as<std::uint64_t>(label)});
+    Memory::store(record.met, met);
+    Memory::store(record.end, Memory::now_ns());
+  }
+};
 
 enum class Outcome { kFailed, kMovedChunk, kMovedLane };
 
@@ -170,23 +169,27 @@ class ChunkTransfer {
   using Memory = typename Warp::Memory;
 
  public:
-  YALI_SHARED ChunkTransfer(const MessageBatch& batch, const MessageBatch::Channel& channel, std::uint32_t lane,
+  YALI_SHARED ChunkTransfer(const MessageBatch& batch, const MessageBatch::Channel& channel, std::size_t chunk,
                             const Label& label)
       : batch_(batch),
         label_(label),
-        own_(channel.own[lane]),
-        peers_(channel.peers[lane]),
-        slots_(channel.slots[lane]),
+        own_(channel.own[chunk & (batch.lanes - 1)]),
+        peers_(channel.peers[chunk & (batch.lanes - 1)]),
+        slots_(channel.slots[chunk & (batch.lanes - 1)]),
+        // A sender needs its receiver only once a ring is full.
+        notes_peer_(leads() && (chunk == 0 || (channel.sends && chunk == kMessageSlots * batch.lanes))),
         failed_before_(Memory::load(*batch.failed) != 0) {
     const std::uint64_t before = leads() ? Memory::set_lowest_bit(channel.sends ? own_.sent : own_.received) : 0;
+    if (leads() && chunk == 0) {  // here, the two atomic operations take the time of one
+      const auto number = static_cast<std::uint32_t>(Memory::count_up(batch.history->count));
+      Warp::recording() = {Memory::now_ns(), 0, number + 1};
+    }
     if (before % 2 != 0) {
       report_message<Warp>(batch, Cause::kOverlap, label, {});
       failed_before_ = true;
     }
     count_ = Warp::from_first(before / 2);
   }
-
-  bool notes_peer = false;  // the time at which it no longer waits for it
 
   /// `asks`: it is the lane's first chunk of a message that may run Direct.
   YALI_SHARED Outcome send(const MessageBatch::Item& item, Piece piece, bool asks) {
@@ -203,7 +206,7 @@ class ChunkTransfer {
       if (leads()) Memory::store(peers_.withdrawn, 1);
       return Outcome::kFailed;
     }
-    if (notes_peer) Warp::times().met = Memory::now_ns();
+    if (notes_peer_) Warp::recording().met = Memory::now_ns();
     const std::uint64_t address = asks ? Memory::load(own_.address) : kUnmapped;
     if (address != kUnmapped) {
       write_lane(bits_as<std::byte*>(address), item, piece.offset);
@@ -225,7 +228,7 @@ class ChunkTransfer {
     const std::uint32_t bytes = piece.bytes;
     MessageLane::Flagged& flagged = own_.flagged[slot()];
     if (!all(!failed_before_) || !all(label_matches(flagged))) return Outcome::kFailed;
-    if (notes_peer) Warp::times().met = Memory::now_ns();
+    if (notes_peer_) Warp::recording().met = Memory::now_ns();
     const std::uint64_t address = answers ? answer(item) : kUnmapped;
     bool ok = true;
     if (is_short()) {
@@ -312,6 +315,7 @@ class ChunkTransfer {
   MessageLane& own_;
   MessageLane& peers_;
   MessageSlots& slots_;
+  bool notes_peer_;
   bool failed_before_;
   std::uint64_t count_;
 };
@@ -328,9 +332,6 @@ YALI_SHARED bool run_channel(const MessageBatch& batch, std::uint32_t first, std
     const auto piece_of = [&](std::size_t chunk) {
       return Range{0, item.label.bytes}.cut(chunk * item.chunk_bytes, item.chunk_bytes);
     };
-    const bool records = first == 0 && Warp::thread() == 0 && batch.history != nullptr;
-    const auto recorded = static_cast<std::uint32_t>(records ? Memory::count_up(batch.history->count) : 0);
-    if (records) Warp::times().start = Memory::now_ns();
     std::uint32_t moved_lanes = 0;  // a bit for each of this warp's lanes
     // An empty message still takes a slot of lane 0, for its label.
     for (std::size_t chunk = first; ok && (chunk * item.chunk_bytes < item.label.bytes || chunk == 0); chunk += warps) {
@@ -338,15 +339,14 @@ YALI_SHARED bool run_channel(const MessageBatch& batch, std::uint32_t first, std
       const std::uint32_t bit = 1U << (lane >> log_warps);
       if ((moved_lanes & bit) != 0) continue;
       const Piece piece = piece_of(chunk);
-      ChunkTransfer<Warp> transfer(batch, channel, lane, item.label);
-      // A sender needs its receiver only once a ring is full.
-      transfer.notes_peer = records && (chunk == 0 || (channel.sends && chunk == kMessageSlots * batch.lanes));
+      ChunkTransfer<Warp> transfer(batch, channel, chunk, item.label);
       const bool opens = item.may_run_direct && chunk == lane;
       const Outcome outcome = channel.sends ? transfer.send(item, piece, opens) : transfer.receive(item, piece, opens);
       ok = outcome != Outcome::kFailed;
       if (outcome == Outcome::kMovedLane) moved_lanes |= bit;
     }
-    if (ok && records) record_message<Warp>(batch, recorded + 1, item.label.bytes);
+    if (ok && first == 0 && Warp::thread() == 0)
+      Warp::recording().template close<Memory>(*batch.history, channel, item.label.bytes);
     if (ok || channel.sends || !item.is_floating) continue;
     YALI_ROLLED
     for (std::size_t chunk = first; chunk * item.chunk_bytes < item.label.bytes; chunk += warps) {

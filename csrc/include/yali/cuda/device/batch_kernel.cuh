@@ -16,7 +16,10 @@ template <class Lane>
 struct InBatch : Lane {
   using Lane::Lane;
 
-  __device__ __forceinline__ void note_all_present() { Lane::note_all_present(is_last_call()); }
+  template <class Body>
+  __device__ __forceinline__ void meet_peers(Body body) {
+    Lane::meet_peers(body, is_last_call());
+  }
 };
 
 /// Sums and averages of float32 and bfloat16.

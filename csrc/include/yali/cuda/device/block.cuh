@@ -86,17 +86,30 @@ class Block {
           });
   }
 
-  /// The clock is read in the poll, since a warp's threads leave the wait together.
+  /// The next kernel is admitted here. Any sooner, it could take the room that a peer's lane, or another group's, still
+  /// needs.
+  ///
+  /// A call's first lane in each launch records it, while the movers are still busy.
+  template <class Body>
+  __device__ __forceinline__ void meet_peers(Body body, bool admits_next_kernel = true,
+                                             RecordLabel::Kind kind = RecordLabel::kCollective) {
+    if (thread_index() < kMovers) return;
+    const bool records =
+        thread_index() == kMovers && blockIdx.x == link.task->plan.first_lane && recording().record == nullptr;
+    const std::uint32_t number = records ? Recording::take_number<Memory>(link) : 0;
+    each_peer(body);
+    __syncwarp();
+    if (admits_next_kernel) once([] { admit_next_kernel(); });
+    if (records) recording().note_all_present<Memory>(link, number, kind, Memory::now_ns());
+  }
+
   template <class HasArrived>
   __device__ __forceinline__ void await_arrival(int peer, HasArrived has_arrived) {
-    std::uint64_t polled_at = 0;
     wait([&]() -> std::uint32_t {
-      const bool is_there = has_arrived();
-      polled_at = Memory::now_ns();
-      if (!is_there) recording().label.peer = static_cast<std::int16_t>(peer);
-      return is_there ? 0 : rank_bit(peer);
+      if (has_arrived()) return 0;
+      recording().last_peer = peer;
+      return rank_bit(peer);
     });
-    recording().note_arrival<Memory>(peer, polled_at);
   }
 
   __device__ __forceinline__ bool sync() { return ok_ = __syncthreads_and(static_cast<int>(ok_)) != 0; }
@@ -125,21 +138,7 @@ class Block {
 
   __device__ void wake_peers() {}
 
-  /// A call's first lane in each launch records it, so one that is launched in turns has a record for each.
-  __device__ __forceinline__ void open_record(RecordLabel::Kind kind = RecordLabel::kCollective) {
-    if (thread_index() == 0) recording().open<Memory>(link, blockIdx.x == link.task->plan.first_lane, kind);
-  }
-
-  __device__ __forceinline__ void note_start() { recording().start = Memory::now_ns(); }
-
-  /// Any sooner, the next kernel could take the room that a peer's lane, or another group's, still needs.
-  __device__ __forceinline__ void note_all_present(bool admits_next_kernel = true) {
-    __syncwarp();
-    once([&] {
-      if (admits_next_kernel) admit_next_kernel();
-      recording().note_all_present<Memory>(Memory::now_ns());
-    });
-  }
+  __device__ __forceinline__ void note_start() { recording() = {Memory::now_ns(), nullptr, kNobody}; }
 
   __device__ __forceinline__ void note_end() {
     if (thread_index() == 0) recording().close<Memory>();

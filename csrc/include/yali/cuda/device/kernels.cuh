@@ -44,7 +44,6 @@ __device__ __forceinline__ void run_lane(const Launch& launch, Body collective, 
   if constexpr (RunsDirect<Lane>) {
     if (launch.task.plan.may_run_direct) pin_buffers(lane, launch.parts);
   }
-  lane.open_record();
   await_previous_kernel();
   if (!run_in_sequence(lane, [&] { collective(lane); })) {
     on_failure();
@@ -136,6 +135,15 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
                                         : run_exchange<DirectLane<void>>(launch);
 }
 
+struct GateLane : Block {
+  using Block::Block;
+
+  template <class Body>
+  __device__ __forceinline__ void meet_peers(Body body) {
+    Block::meet_peers(body, /*admits_next_kernel=*/true, RecordLabel::kGate);
+  }
+};
+
 /// Goes before a call, and ends once every peer has reached that call. It sends lane 0's header early and takes no
 /// sequence number, so each rank may choose for itself whether to have it.
 ///
@@ -144,8 +152,7 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
 template <class = void>
 __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
     gate_kernel(const __grid_constant__ Launch launch) {
-  Block lane(link_of(launch), 0);
-  lane.open_record(RecordLabel::kGate);
+  GateLane lane(link_of(launch), 0);
   await_previous_kernel();
   const std::uint32_t claim = lane.from_one([&] {
     lane.note_start();

@@ -24,9 +24,9 @@ struct Warp {
     return batch.channels[blockIdx.y];
   }
 
-  static __device__ __forceinline__ MessageTimes& times() {
-    __shared__ MessageTimes times;
-    return times;
+  static __device__ __forceinline__ MessageRecording& recording() {
+    __shared__ MessageRecording recording;
+    return recording;
   }
 
   template <class Ready>

@@ -164,7 +164,7 @@ class Path {
         moved.at[rank] = workspaces_.at[only.value_or(rank)] + size.first_slot;
       return moved;
     };
-    step("mapping", [&] {
+    step("mapping", [&, this] {
       open_peers(ranks, inbox.value());
       tests_.emplace_back().write(workspaces_, ranks, stream());
       if (has_own_slots) tests_.back().write(slots(std::nullopt), ranks, stream());
