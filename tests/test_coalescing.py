@@ -1,5 +1,6 @@
 """The coalesced calls, and sparse tensors."""
 
+import re
 import time
 from datetime import timedelta
 
@@ -85,7 +86,7 @@ def _launches(rank, size, device):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         dist.all_reduce_coalesced(tensors)
         torch.cuda.synchronize()
-    names = [event.name for event in profile.events() if "yali::" in event.name and "gate_kernel" not in event.name]
+    names = [event.name for event in profile.events() if re.search(r"yali::.*(?<!gate)(?<!history)_kernel", event.name)]
     assert len(names) == 1 and all(tensor.eq(size**2).all() for tensor in tensors), names
 
 

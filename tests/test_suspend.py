@@ -1,4 +1,4 @@
-"""Handing a group's GPU memory back. tests/cpp/suspension_test.cpp has the engine's cases."""
+"""Handing a group's GPU memory back. tests/cpp/gpu_suspension_test.cpp has the engine's cases."""
 
 import time
 

@@ -565,7 +565,8 @@ def grids(profile):
     with tempfile.NamedTemporaryFile() as file:
         profile.export_chrome_trace(file.name)
         events = json.loads(Path(file.name).read_text())["traceEvents"]
-    return [event["args"]["grid"] for event in events if event.get("cat") == "kernel" and "yali" in event["name"]]
+    kernels = [event for event in events if event.get("cat") == "kernel" and "copy_history" not in event["name"]]
+    return [event["args"]["grid"] for event in kernels if "yali" in event["name"]]
 
 
 def test_the_cache_and_the_blocks_can_be_capped(ipc):

@@ -16,9 +16,7 @@ def units() -> list[list[Path]]:
     backend = sorted(ROOT.glob("csrc/torch/*.cpp"))
     forks = ROOT / "csrc/torch/forks.cpp"  # it includes Python's internal headers
     tests = sorted(ROOT.glob("tests/cpp/*_test.cpp"))
-    on_gpu = [
-        path for path in tests if path.stem in ("gpu_test", "gpu_islands_test", "kernel_test", "one_process_test")
-    ]
+    on_gpu = [path for path in tests if path.stem.startswith(("gpu_", "kernel_", "one_process_"))]
     on_host = [path for path in tests if path not in on_gpu] + [ROOT / "tests/cpp/wrong_types.cpp"]
     on_gpu += sorted(ROOT.glob("tests/cpp/fake_cuda/*.cpp"))
     on_gpu.insert(0, ROOT / "csrc/nccl/engine.cpp")

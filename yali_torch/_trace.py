@@ -62,9 +62,6 @@ def timeline(jobs: list[dict[str, Any]]) -> dict[str, Any]:
                     place = {"pid": processes.setdefault(rank["rank"], next(numbers))}
                     name = f"rank {rank['rank']} (pid {rank['pid']})"
                     events.append({"ph": "M", "name": "process_name", "args": {"name": name}, **place})
-                    events.append(
-                        {"ph": "M", "name": "process_sort_index", "args": {"sort_index": place["pid"]}, **place}
-                    )
                 calls = rank["history"] + [_still_waiting(wait, job["now"]) for wait in rank["waits"]]
                 for track in sorted({call["track"] for call in calls}):
                     for row in _rows([call for call in calls if call["track"] == track]):

@@ -70,7 +70,7 @@ endif()
 
 # The same tests run on the stand-in for CUDA and on a GPU.
 function(gpu_suite name)
-  mpi_program(${name} collectives_test.cpp gpu_test.cpp gpu_islands_test.cpp gpu_status_test.cpp suspension_test.cpp
+  mpi_program(${name} collectives_test.cpp gpu_test.cpp gpu_islands_test.cpp gpu_status_test.cpp gpu_suspension_test.cpp
               one_process_test.cpp mpi_main.cpp ${ARGN})
   target_link_libraries(${name} PRIVATE GTest::gtest ${CMAKE_DL_LIBS})
   target_include_directories(${name} SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
