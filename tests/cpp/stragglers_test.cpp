@@ -42,7 +42,7 @@ Named simulate(int ranks, Timeout work, int steps, const Slowdown& slowdown) {
 
 TEST(Stragglers, FivePercentAreNamedWithinAHundredStepsOfAnyLength) {
   for (const int ranks : {2, 3, 8}) {
-    for (const Timeout work : {10ms, 45ms, 170ms, 3000ms}) {
+    for (const Timeout work : {15ms, 20ms, 41ms, 45ms, 170ms, 3000ms}) {
       const Named named = simulate(ranks, work, 100, [](int rank, int /*step*/) { return rank == 1 ? 1.05 : 1; });
       EXPECT_TRUE(named.size() == 1 && named.contains(1)) << ranks << " ranks, " << work.count() << " ns";
     }

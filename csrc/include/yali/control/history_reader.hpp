@@ -12,7 +12,7 @@ class HistoryReader {
   HistoryReader(const Island& island, Wait::Source source) : island_(island), source_(source) {}
 
   /// `shift` is the machine's clock less the lanes'. Returns whether a call has ended since the last time.
-  bool read(History& history, std::int64_t shift) {
+  bool read(History& history, Timeout shift) {
     StatusPage& page = island_.health().page();
     for (int peer = 0; peer < island_.size(); ++peer) {
       const std::uint64_t waited = load(history.waited_ns[peer]);
@@ -40,13 +40,17 @@ class HistoryReader {
   static std::uint64_t load(std::uint64_t& word) { return std::atomic_ref(word).load(std::memory_order_acquire); }
 
   /// False unless the call has ended.
-  bool pass_on(Record& record, std::uint32_t number, std::int64_t shift) {
-    const auto time = [&](std::uint64_t& word) { return Timeout(static_cast<std::int64_t>(load(word)) + shift); };
+  bool pass_on(Record& record, std::uint32_t number, Timeout shift) {
+    const auto time = [](std::uint64_t& word) { return Timeout(static_cast<std::int64_t>(load(word))); };
     const auto label = bits_as<RecordLabel>(load(record.opening.high));
     const Timeout end = time(record.end);
     PastCall call{time(record.opening.low), time(record.met), end, {}, kNobody, source_, Action::Type::kCollective};
     // What an earlier call has left in a record is older than this one's start.
     if (label.number != number || call.met < call.start || call.end < call.met) return false;
+    // The clock is set back only by as much as the pause before a call, or that would seem to overlap the one before.
+    const Timeout pause = std::max(call.start - std::exchange(last_end_, call.end), Timeout());
+    shift_ = shift_ ? std::max(shift, *shift_ - pause) : shift;
+    for (Timeout* moment : {&call.start, &call.met, &call.end}) *moment += shift_.value();
     call.call = bits_as<Fingerprint>(Packet{load(record.call.low), load(record.call.high)});
     if (label.peer >= 0) call.peer = island_.name(label.peer);
     if (label.kind == RecordLabel::kGate) {
@@ -65,6 +69,8 @@ class HistoryReader {
 
   const Island& island_;
   Wait::Source source_;
+  std::optional<Timeout> shift_;
+  Timeout last_end_{};  // on the lanes' clock
   std::uint64_t first_open_ = 1;
   std::array<std::uint32_t, History::kRecords> passed_{};  // the number that each record last had
   std::array<std::uint64_t, kMaxHostRanks> waited_{};

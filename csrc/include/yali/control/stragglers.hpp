@@ -15,7 +15,7 @@ class Stragglers {
  public:
   explicit Stragglers(std::size_t ranks) : ranks_(ranks) {}
 
-  /// At even intervals. waited(waiter, awaited) is a running total in nanoseconds.
+  /// At even intervals, and for two ranks or more. waited(waiter, awaited) is a running total in nanoseconds.
   template <class Waited>
   void add_round(Timeout now, Waited waited) {
     std::vector<double> arrivals(ranks_);  // after the mean
@@ -38,7 +38,7 @@ class Stragglers {
 
  private:
   static constexpr std::size_t kScales = 14;
-  static constexpr std::size_t kPeriods = 24;
+  static constexpr std::size_t kPeriods = 32;
   static constexpr std::size_t kExceptions = 4;
   static constexpr float kNoticeable = 0.025F;
 
@@ -53,7 +53,7 @@ class Stragglers {
       // Against the median, since one rank that is early does not make all others late.
       std::vector<double> sorted = delays;
       std::ranges::sort(sorted);
-      const double usual = sorted[(sorted.size() - 1) / 2];
+      const double usual = sorted[std::min(sorted.size() / 2, sorted.size() - 2)];
       for (std::size_t rank = 0; rank < delays.size(); ++rank) {
         shares[rank][periods % kPeriods] =
             static_cast<float>((delays[rank] - usual) / static_cast<double>(length.count()));

@@ -51,7 +51,7 @@ class Executor final : public Monitored {
   void update() override {
     mailbox_.flags.update(island_.health().page().gone(), island_.health().is_interrupted());
     island_.report_wait(Wait::Source::kCpuCall, mailbox_.flags.long_wait);
-    history_.read(history_in(workspaces_.at[island_.rank()]), 0);
+    history_.read(history_in(workspaces_.at[island_.rank()]), {});
   }
 
   void stop() override { mailbox_.flags.request_abort(); }

@@ -120,7 +120,7 @@ class HistoryFetcher : NonCopyable {
     }
     if (!await_copy(std::chrono::milliseconds(1))) return;
     set_clock(Timeout((*copy_)->time_ns));
-    if (reader_.read((*copy_)->history, shift_.count())) active_at_ = now;
+    if (reader_.read((*copy_)->history, shift_)) active_at_ = now;
   }
 
   bool await_copy(Timeout longest) {
