@@ -29,8 +29,7 @@ def kernels(ptx, name):
 def test_every_signal_has_system_scope(ptx):
     instructions = set(re.findall(ORDERED, ptx, re.MULTILINE))
     # The exceptions take a lock and keep counts among a rank's own blocks.
-    counts = [f"{kind}.gpu.global.add.u64" for kind in ("atom.acquire", "atom.relaxed", "red.relaxed")]
-    for own in ("atom.relaxed.gpu.global.or.b64", *counts):
+    for own in ("atom.relaxed.gpu.global.or.b64", "atom.acquire.gpu.global.add.u64", "red.relaxed.gpu.global.add.u64"):
         instructions.remove(own)
     assert instructions
     assert {instruction for instruction in instructions if ".sys" not in instruction} == set()

@@ -1,6 +1,7 @@
 """Stragglers and the timeline. tests/cpp/stragglers_test.cpp has the limits of the first."""
 
 import json
+import os
 import re
 import time
 
@@ -73,16 +74,18 @@ def _traced(rank, size, device, path):
         python("-m", "yali_torch", "status", "--trace", path)
     dist.reduce(data, 0)
     data[0].item()
-    return started
+    return f"rank {rank} (pid {os.getpid()})", started
 
 
 def test_the_timeline_has_all_ranks_on_one_clock_and_tells_waiting_from_moving(ranks, device, tmp_path):
-    sent_at = ranks.run(2, _traced, device, tmp_path / "a trace.json")[1]
+    (receiver, _), (sender, sent_at) = ranks.run(2, _traced, device, tmp_path / "a trace.json")
     events = json.loads((tmp_path / "a trace.json").read_text())["traceEvents"]
-    processes = {event["args"]["name"][:6]: event["pid"] for event in events if event["name"] == "process_name"}
+    processes = {event["args"]["name"]: event["pid"] for event in events if event["name"] == "process_name"}
+    pids = [processes[receiver], processes[sender]]
+    events = [event for event in events if event["pid"] in pids]
 
     def last(rank, name):
-        own = [event for event in events if event["pid"] == processes[f"rank {rank}"] and event["name"] == name]
+        own = [event for event in events if event["pid"] == pids[rank] and event["name"] == name]
         return max(own, key=lambda event: event["ts"])
 
     def within(call):

@@ -90,6 +90,16 @@ TEST(GpuStatus, AReplayShowsOnTheMachinesClockWithItsWaitForALateRank) {
   }
 }
 
+TEST(GpuStatus, ACallThatIsLaunchedInTurnsShowsOnce) {
+  MPIComm comm(MPI_COMM_WORLD, kLongestWait);
+  Array<float> data(std::vector<float>(5'000'001));
+  for (int call = 0; call < 2; ++call) broadcast(comm, data, 0, {.async = true}).wait();
+  const std::vector<PastCall> calls = await_history({}, 2);
+  MPI_Barrier(MPI_COMM_WORLD);
+  ASSERT_EQ(calls.size(), 2U);
+  EXPECT_LE(calls[0].end, calls[1].start);
+}
+
 TEST(GpuStatus, AMessageShowsWithItsPeer) {
   MPIComm comm(MPI_COMM_WORLD, kLongestWait);
   Array<float> data(std::vector<float>(8, 1));

@@ -44,7 +44,8 @@ struct WeakLane {
   void once(auto body) { body(); }
   void each_peer(auto body) { body(link.peer(1)); }
   void wake_peers() {}
-  void meet_peers(auto body) { each_peer(body); }
+  void note_all_present() {}
+  void record_arrivals() {}
   void await_writers() const { close_and_await_writers<Weak>(link); }
   Addresses& addresses() { return own_addresses; }
   double* factors() { return own_factors; }

@@ -65,7 +65,6 @@ class WeakMemory {
     return modify(word, [&](Word old) { return old + value; });
   }
   static void add(Word& word, std::int64_t value) { fetch_add(word, value); }
-  static Word count_up(Word& word) { return fetch_add(word, 1); }
   static Word now_ns() { return 0; }
 
   static void sleep() { std::this_thread::yield(); }

@@ -19,62 +19,58 @@ class HistoryReader {
       const auto more = static_cast<std::int64_t>(waited - std::exchange(waited_[peer], waited));
       if (more > 0) page.count_wait(island_.name(peer), Timeout(more));
     }
-    // The oldest records may be overwritten as they are read.
-    constexpr std::uint64_t kSafe = History::kRecords - History::kRecords / 8;
-    const std::uint64_t count = load(history.count);
-    bool has_news = false;
-    first_open_ = std::max(first_open_, count + 1 - std::min(count, kSafe));
-    for (std::uint64_t next = first_open_; next <= count; ++next) {
-      const auto number = static_cast<std::uint32_t>(next);
-      std::uint32_t& passed = passed_[number % History::kRecords];
-      if (passed != number && pass_on(history.at(number), number, shift)) {
-        passed = number;
-        has_news = true;
-      }
-      if (passed == number && next == first_open_) ++first_open_;
+    std::vector<PastCall> calls;
+    for (std::uint32_t slot = 0; slot < History::kRecords; ++slot) {
+      if (const std::optional<PastCall> call = take(history, slot)) calls.push_back(*call);
     }
-    return has_news;
+    std::ranges::sort(calls, {}, &PastCall::start);
+    for (PastCall& call : calls) {
+      // The clock is set back only by as much as the pause before a call, or that would seem to overlap the one before.
+      const Timeout pause = std::max(call.start - std::exchange(last_end_, call.end), Timeout());
+      shift_ = shift_ ? std::max(shift, *shift_ - pause) : shift;
+      for (Timeout* moment : {&call.start, &call.met, &call.end}) *moment += shift_.value();
+      page.remember(call);
+    }
+    return !calls.empty();
   }
 
  private:
   static std::uint64_t load(std::uint64_t& word) { return std::atomic_ref(word).load(std::memory_order_acquire); }
+  static Timeout time(std::uint64_t& word) { return Timeout(static_cast<std::int64_t>(load(word))); }
 
-  /// False unless the call has ended.
-  bool pass_on(Record& record, std::uint32_t number, Timeout shift) {
-    const auto time = [](std::uint64_t& word) { return Timeout(static_cast<std::int64_t>(load(word))); };
-    const auto label = bits_as<RecordLabel>(load(record.opening.high));
+  /// Nothing unless it holds a call that has ended since the last time. What an earlier call has left in a record is
+  /// older than this one's start.
+  std::optional<PastCall> take(History& history, std::uint32_t slot) {
+    Record& record = history.records[slot];
     const Timeout end = time(record.end);
-    PastCall call{time(record.opening.low), time(record.met), end, {}, kNobody, source_, Action::Type::kCollective};
-    // What an earlier call has left in a record is older than this one's start.
-    if (label.number != number || call.met < call.start || call.end < call.met) return false;
-    // The clock is set back only by as much as the pause before a call, or that would seem to overlap the one before.
-    const Timeout pause = std::max(call.start - std::exchange(last_end_, call.end), Timeout());
-    shift_ = shift_ ? std::max(shift, *shift_ - pause) : shift;
-    for (Timeout* moment : {&call.start, &call.met, &call.end}) *moment += shift_.value();
-    call.call = bits_as<Fingerprint>(Packet{load(record.call.low), load(record.call.high)});
-    if (label.peer >= 0) call.peer = island_.name(label.peer);
-    if (label.kind == RecordLabel::kGate) {
-      gate_ = {number, call};
-      return true;
+    if (end == taken_[slot]) return std::nullopt;
+    PastCall call{time(record.times.low),   time(record.times.high), end, {load(record.call.low)}, kNobody, source_,
+                  Action::Type::kCollective};
+    if (call.met < call.start || call.end < call.met) return std::nullopt;
+    taken_[slot] = end;
+    if (source_ == Wait::Source::kGpuMessage) {
+      const std::uint32_t channel = slot / kRecordsPerChannel;
+      call.peer = island_.name(static_cast<int>(channel / 2));
+      call.type = channel % 2 != 0 ? Action::Type::kSend : Action::Type::kReceive;
+      return call;
     }
-    if (gate_ && gate_->first + 1 == number) {
-      call.start = gate_->second.start;
-      call.peer = gate_->second.peer;
+    call.call = bits_as<Fingerprint>(Packet{call.call.bytes, load(record.call.high)});
+    auto peer = static_cast<int>(call.call.digest);
+    const Timeout gate = time(record.gate.low);
+    if (gate != Timeout() && gate >= time(history.records[(slot - 1) % History::kRecords].end) && gate <= call.start) {
+      call.start = gate;
+      peer = static_cast<int>(load(record.gate.high));
     }
-    if (label.kind != RecordLabel::kCollective)
-      call.type = label.kind == RecordLabel::kSend ? Action::Type::kSend : Action::Type::kReceive;
-    island_.health().page().remember(call);
-    return true;
+    if (peer != kNobody) call.peer = island_.name(peer);
+    return call;
   }
 
   const Island& island_;
   Wait::Source source_;
   std::optional<Timeout> shift_;
-  Timeout last_end_{};  // on the lanes' clock
-  std::uint64_t first_open_ = 1;
-  std::array<std::uint32_t, History::kRecords> passed_{};  // the number that each record last had
+  Timeout last_end_{};                              // on the lanes' clock
+  std::array<Timeout, History::kRecords> taken_{};  // likewise, the end that each record last had
   std::array<std::uint64_t, kMaxHostRanks> waited_{};
-  std::optional<std::pair<std::uint32_t, PastCall>> gate_;
 };
 
 }  // namespace yali::detail

@@ -15,6 +15,7 @@ class Executor final : public Monitored {
   void run([[maybe_unused]] const Call& call, [[maybe_unused]] Timeout timeout) {
 #ifndef __CUDA_ARCH__  // nvcc's device passes must not instantiate the protocol for a CPU lane
     const Task task = make_task(call, workspaces_.setting, timeout);
+    const Finally ended([this] { has_run_.store(true, std::memory_order_release); });
     RankArguments local{island_.rank(), call.buffers, &mailbox_};
     for (SegmentRef& ref : local.segment_refs) ref = SegmentRef::as_it_is();
     const Range* parts = call.parts.begin();
@@ -51,7 +52,7 @@ class Executor final : public Monitored {
   void update() override {
     mailbox_.flags.update(island_.health().page().gone(), island_.health().is_interrupted());
     island_.report_wait(Wait::Source::kCpuCall, mailbox_.flags.long_wait);
-    history_.read(history_in(workspaces_.at[island_.rank()]), {});
+    if (has_run_.exchange(false)) history_.read(history_in(workspaces_.at[island_.rank()]), {});
   }
 
   void stop() override { mailbox_.flags.request_abort(); }
@@ -80,6 +81,7 @@ class Executor final : public Monitored {
   std::atomic<int> unreadable_rank_ = kNobody;
   std::atomic<std::uint64_t> direct_calls_ = 0;
   CallCounter counter_;
+  std::atomic<bool> has_run_ = false;  // since its history was last read
   HistoryReader history_{island_, Wait::Source::kCpuCall};
   ThreadPool pool_;
 };

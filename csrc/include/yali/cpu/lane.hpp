@@ -107,21 +107,13 @@ class Lane {
     ok_ = wait_for(link, pending);
   }
 
-  template <class Body>
-  void meet_peers(Body body) {
-    each_peer(body);
-    if (link.index() != 0 || recording_.record != nullptr) return;
-    recording_.note_all_present<Memory>(link, Recording::take_number<Memory>(link), RecordLabel::kCollective,
-                                        recording_.last_peer == kNobody ? recording_.start : Memory::now_ns());
-  }
-
   /// A wait that ends while it spins is too short to read the clock for.
   template <class HasArrived>
   void await_arrival(int peer, HasArrived has_arrived) {
     const auto pending = [&] { return has_arrived() ? 0 : rank_bit(peer); };
     if (!ok_ || spin_for(pending)) return;
     wait(pending);
-    recording_.last_peer = peer;
+    arrivals_.last_peer = peer;
   }
 
   bool sync() {
@@ -147,8 +139,15 @@ class Lane {
   /// Waking needs a fence, which would stall until the stores have landed. So it is put off while the lane spins.
   void wake_peers() { owes_wake_up_ = true; }
 
-  void note_start() { recording_ = {Memory::now_ns(), nullptr, kNobody}; }
-  void note_end() { recording_.close<Memory>(); }
+  void note_all_present() {}
+
+  void note_start() { arrivals_ = {Memory::now_ns(), kNobody, /*are_recorded=*/link.lane != 0}; }
+  void record_arrivals() {
+    arrivals_.record<Memory>(link, arrivals_.last_peer == kNobody ? arrivals_.start : Memory::now_ns());
+  }
+  void note_end() {
+    if (link.lane == 0) Memory::store(record_of(link, link.flag).end, Memory::now_ns());
+  }
 
   void wipe(std::byte* at, std::size_t bytes) { std::memset(at, 0, bytes); }
   void give_up(const WaitState& wait) { gives_up<Memory>(link, wait); }
@@ -217,7 +216,7 @@ class Lane {
 
   bool ok_ = true;
   bool owes_wake_up_ = false;
-  Recording recording_{};
+  Arrivals arrivals_{};
   // Left uninitialised: clearing them would cost more than a small call.
   std::array<double, kMaxHostRanks> factors_;
   std::uint64_t unpacked_[kMaxHostRanks][Traits::kFlashBox / kPacketData];

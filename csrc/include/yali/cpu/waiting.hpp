@@ -36,7 +36,6 @@ struct Memory {
     return std::atomic_ref(word).fetch_add(value);
   }
   static void add(std::uint64_t& word, std::int64_t value) { fetch_add(word, value); }
-  static std::uint64_t count_up(std::uint64_t& word) { return fetch_add(word, 1); }
 
   static std::uint64_t now_ns() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
 };

@@ -5,7 +5,9 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <string_view>
 
@@ -145,6 +147,22 @@ inline PrivateStream make_stream() {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
   return PrivateStream(stream, {current_device()});
+}
+
+/// The current GPU's one stream for all of a kind of `User`, since each stream takes GPU memory.
+template <class User>
+std::shared_ptr<CUstream_st> shared_stream() {
+  static std::mutex mutex;
+  static auto& all = *new std::map<int, std::weak_ptr<CUstream_st>>;
+  const int device = current_device();
+  std::unique_lock lock(mutex);
+  std::shared_ptr<CUstream_st> stream = all[device].lock();
+  lock.unlock();  // CUDA may block
+  if (stream) return stream;
+  stream = make_stream();
+  lock.lock();
+  all[device] = stream;
+  return stream;
 }
 
 }  // namespace yali::detail::cuda

@@ -82,12 +82,14 @@ YALI_SHARED void await_factors(Lane& lane) {
 template <class Lane>
 YALI_SHARED void await_headers(Lane& lane) {
   const Link& link = lane.link;
-  lane.meet_peers([&](int peer) {
+  lane.each_peer([&](int peer) {
     lane.await_arrival(peer, [&] {
       CallHeader header{};
       return peek_header<typename Lane::Memory>(link, peer, header) && header.matches(link.task->fingerprint);
     });
   });
+  lane.note_all_present();
+  lane.record_arrivals();
   await_factors(lane);
 }
 

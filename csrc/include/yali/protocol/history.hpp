@@ -1,58 +1,62 @@
-// How a lane records its rank's calls. control/history_reader.hpp passes the records on to the status page.
+// How a rank's lanes record its calls. control/history_reader.hpp passes the records on to the status page.
 //
-// A history lies in the rank's own memory, since a kernel that writes to the host ends only once that has arrived.
-// Nothing waits for a reader, which tells a finished record by its label and its times.
+// A history lies in the rank's own memory, since a kernel that writes to the host ends only once that has arrived. A
+// record's place follows from a sequence number that the lane has anyway, and a reader tells by its times whether it is
+// finished. So recording only stores, and waits for nothing.
 #pragma once
 
 #include "yali/protocol/link.hpp"
 
 namespace yali::detail {
 
+inline constexpr int kNobody = -1;
+
 YALI_SHARED History& history_in(std::byte* workspace) {
   return *reinterpret_cast<History*>(workspace + sizeof(WorkspaceHeader));
 }
 
-struct RecordLabel {
-  /// A gate's time belongs to the call behind it; see gate_kernel.
-  enum Kind : std::uint16_t { kCollective, kGate, kSend, kReceive };
+/// Of lane 0's call with that flag.
+YALI_SHARED Record& record_of(const Link& link, std::uint32_t flag) {
+  static_assert(kFlagPeriod % History::kRecords == 0);
+  return history_in(link.workspaces[link.rank()]).records[flag % History::kRecords];
+}
 
-  std::uint32_t number;  // from 1
-  Kind kind;
-  std::int16_t peer;  // of a message, or the last to arrive if any was awaited
-};
-
-/// What a lane knows of its call so far. Only one of a call's lanes records it, on one thread.
-struct Recording {
+/// What lane 0, which records the collectives, knows of its call until the peers have arrived.
+struct Arrivals {
   /// A shorter wait is only the way between two ranks.
   static constexpr std::int64_t kShortestWaitNs = 2000;
 
   std::uint64_t start;
-  Record* record;  // once all peers have arrived
-  int last_peer;   // that was awaited, or -1
-
-  template <class Memory>
-  YALI_SHARED static std::uint32_t take_number(const Link& link) {
-    return static_cast<std::uint32_t>(Memory::count_up(history_in(link.workspaces[link.rank()]).count));
-  }
+  int last_peer;  // that was awaited
+  bool are_recorded;
 
   /// The whole wait is put down to the last peer, since the others have held up nobody.
   template <class Memory>
-  YALI_SHARED void note_all_present(const Link& link, std::uint32_t taken, RecordLabel::Kind kind, std::uint64_t time) {
-    History& history = history_in(link.workspaces[link.rank()]);
-    const RecordLabel label{taken + 1, kind, static_cast<std::int16_t>(last_peer)};
-    Record& own = history.at(label.number);
-    Memory::store(own.call, bits_as<Packet>(link.task->fingerprint));
-    Memory::store(own.opening, Packet{start, bits_as<std::uint64_t>(label)});
-    Memory::store(own.met, time);
-    const auto waited = static_cast<std::int64_t>(time - start);
-    if (last_peer >= 0 && waited >= kShortestWaitNs) Memory::add(history.waited_ns[last_peer], waited);
-    record = &own;
+  YALI_SHARED void count_wait(const Link& link, std::uint64_t met) const {
+    const auto waited = static_cast<std::int64_t>(met - start);
+    if (last_peer != kNobody && waited >= kShortestWaitNs)
+      Memory::add(history_in(link.workspaces[link.rank()]).waited_ns[last_peer], waited);
   }
 
+  /// Only a call's first meeting counts.
   template <class Memory>
-  YALI_SHARED void close() const {
-    if (record != nullptr) Memory::store(record->end, Memory::now_ns());
+  YALI_SHARED void record(const Link& link, std::uint64_t met) {
+    if (are_recorded) return;
+    are_recorded = true;
+    Record& own = record_of(link, link.flag);
+    Fingerprint call = link.task->fingerprint;
+    call.digest = last_peer;
+    Memory::store(own.call, bits_as<Packet>(call));
+    Memory::store(own.times, Packet{start, met});
+    count_wait<Memory>(link, met);
   }
 };
+
+/// Messages have a history of their own, with so many records for each peer and direction.
+inline constexpr std::uint32_t kRecordsPerChannel = History::kRecords / (2 * kMaxDeviceRanks);
+
+YALI_SHARED Record& record_of_message(History& history, int peer, bool sends, std::uint64_t count) {
+  return history.records[(2 * peer + (sends ? 1 : 0)) * kRecordsPerChannel + count % kRecordsPerChannel];
+}
 
 }  // namespace yali::detail

@@ -21,8 +21,10 @@
 //   once(f), from_one(f)             runs f on one thread; from_one hands its result to all
 //   each_peer(f)                     runs f(peer) on one thread per peer
 //   wake_peers()                     wakes peers that went to sleep in a wait
-//   meet_peers(f)                    each_peer(f), where f waits for the peer's first word by await_arrival(peer, f)
-//   note_start(), note_end()         on one thread and on all; see history.hpp
+//   await_arrival(peer, has_arrived) wait() for a peer's first word
+//   note_all_present()               after each_peer() has their headers
+//   note_start(), note_end()         on one thread; see history.hpp
+//   record_arrivals()                after note_all_present(), when it holds up least
 //   wipe(at, bytes), give_up(state), factors()
 //                                    see sequence.hpp and header.hpp
 //
@@ -37,8 +39,6 @@
 namespace yali::detail {
 
 enum class Sent { kScattered, kShared, kReduced };
-
-inline constexpr int kNobody = -1;
 
 YALI_SHARED Piece slice(const Link& link, Piece chunk, int index) {
   const std::uint32_t length = link.task->plan.slice_bytes;

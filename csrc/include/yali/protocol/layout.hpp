@@ -34,21 +34,18 @@ struct alignas(kLine) WorkspaceHeader {
 };
 
 /// One call of a rank's; see history.hpp. Times are in nanoseconds on its lanes' clock.
-struct Record {
-  Packet call;        // a fingerprint, of which a message has only the bytes
-  Packet opening;     // its start, and its label
-  std::uint64_t met;  // when the peers had arrived
+struct alignas(64) Record {
+  Packet call;   // a fingerprint with the last peer to arrive in place of its digest, or a message's bytes
+  Packet times;  // of its start, and of when the peers had arrived
+  Packet gate;   // the start of its gate_kernel, and the last peer to arrive there
   std::uint64_t end;
 };
 
 struct alignas(kLine) History {
   static constexpr std::uint32_t kRecords = 1024;
 
-  std::uint64_t count;
   std::uint64_t waited_ns[kMaxHostRanks];  // for each peer, as the last to reach a collective
   Record records[kRecords];
-
-  YALI_SHARED Record& at(std::uint32_t number) { return records[number % kRecords]; }
 };
 
 inline constexpr std::uint32_t kFirstRegion = sizeof(WorkspaceHeader) + sizeof(History);

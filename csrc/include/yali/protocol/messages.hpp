@@ -143,22 +143,10 @@ YALI_SHARED void await_sender(const MessageBatch& batch, const MessageLane& own,
   });
 }
 
-/// What a channel's first thread knows of its message so far; see Record.
+/// What a channel's first thread knows of its message so far.
 struct MessageRecording {
+  Record* record;
   std::uint64_t start;
-  std::uint64_t met;
-  std::uint32_t number;
-
-  template <class Memory>
-  YALI_SHARED void close(History& history, const MessageBatch::Channel& channel, std::uint64_t bytes) const {
-    Record& record = history.at(number);
-    const RecordLabel label{number, channel.sends ? RecordLabel::kSend : RecordLabel::kReceive,
-                            static_cast<std::int16_t>(channel.peer)};
-    Memory::store(record.call, Packet{bytes, 0});
-    Memory::store(record.opening, Packet{start, bits_as<std::uint64_t>(label)});
-    Memory::store(record.met, met);
-    Memory::store(record.end, Memory::now_ns());
-  }
 };
 
 enum class Outcome { kFailed, kMovedChunk, kMovedLane };
@@ -180,9 +168,9 @@ class ChunkTransfer {
         notes_peer_(leads() && (chunk == 0 || (channel.sends && chunk == kMessageSlots * batch.lanes))),
         failed_before_(Memory::load(*batch.failed) != 0) {
     const std::uint64_t before = leads() ? Memory::set_lowest_bit(channel.sends ? own_.sent : own_.received) : 0;
-    if (leads() && chunk == 0) {  // here, the two atomic operations take the time of one
-      const auto number = static_cast<std::uint32_t>(Memory::count_up(batch.history->count));
-      Warp::recording() = {Memory::now_ns(), 0, number + 1};
+    if (leads() && chunk == 0) {
+      const std::uint64_t start = Memory::now_ns();
+      Warp::recording() = {&record_of_message(*batch.history, channel.peer, channel.sends, before / 2), start};
     }
     if (before % 2 != 0) {
       report_message<Warp>(batch, Cause::kOverlap, label, {});
@@ -206,7 +194,7 @@ class ChunkTransfer {
       if (leads()) Memory::store(peers_.withdrawn, 1);
       return Outcome::kFailed;
     }
-    if (notes_peer_) Warp::recording().met = Memory::now_ns();
+    note_peer();
     const std::uint64_t address = asks ? Memory::load(own_.address) : kUnmapped;
     if (address != kUnmapped) {
       write_lane(bits_as<std::byte*>(address), item, piece.offset);
@@ -228,7 +216,7 @@ class ChunkTransfer {
     const std::uint32_t bytes = piece.bytes;
     MessageLane::Flagged& flagged = own_.flagged[slot()];
     if (!all(!failed_before_) || !all(label_matches(flagged))) return Outcome::kFailed;
-    if (notes_peer_) Warp::recording().met = Memory::now_ns();
+    note_peer();
     const std::uint64_t address = answers ? answer(item) : kUnmapped;
     bool ok = true;
     if (is_short()) {
@@ -264,6 +252,10 @@ class ChunkTransfer {
   [[nodiscard]] YALI_SHARED bool is_short() const { return label_.bytes <= kLongestFlagged; }
   [[nodiscard]] YALI_SHARED std::uint32_t slot() const { return count_ % kMessageSlots; }
   [[nodiscard]] YALI_SHARED Flag flag() const { return {static_cast<std::uint32_t>(count_ % kFlagPeriod + 1)}; }
+
+  YALI_SHARED void note_peer() const {
+    if (notes_peer_) Memory::store(Warp::recording().record->times, Packet{Warp::recording().start, Memory::now_ns()});
+  }
 
   template <class Ready>
   YALI_SHARED bool await(Ready ready) const {
@@ -345,8 +337,11 @@ YALI_SHARED bool run_channel(const MessageBatch& batch, std::uint32_t first, std
       ok = outcome != Outcome::kFailed;
       if (outcome == Outcome::kMovedLane) moved_lanes |= bit;
     }
-    if (ok && first == 0 && Warp::thread() == 0)
-      Warp::recording().template close<Memory>(*batch.history, channel, item.label.bytes);
+    if (ok && first == 0 && Warp::thread() == 0) {
+      Record& record = *Warp::recording().record;
+      Memory::store(record.call.low, item.label.bytes);
+      Memory::store(record.end, Memory::now_ns());
+    }
     if (ok || channel.sends || !item.is_floating) continue;
     YALI_ROLLED
     for (std::size_t chunk = first; chunk * item.chunk_bytes < item.label.bytes; chunk += warps) {

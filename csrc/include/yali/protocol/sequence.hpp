@@ -44,8 +44,10 @@ YALI_SHARED bool run_in_sequence(Lane& lane, Body collective) {
   if (link.flag >= kFlagPeriod - 1) {
     lane.wipe(link.workspaces[link.rank()] + link.half(link.parity()), link.task->layout.half);
   }
-  lane.once([&] { Memory::store(calls, std::uint64_t{link.flag % kFlagPeriod} * 2); });
-  lane.note_end();
+  lane.once([&] {
+    Memory::store(calls, std::uint64_t{link.flag % kFlagPeriod} * 2);
+    lane.note_end();
+  });
   return true;
 }
 

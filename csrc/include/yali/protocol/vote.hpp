@@ -120,7 +120,7 @@ YALI_SHARED bool run_if_all_agree(Lane& lane, Work work) {
   });
   if (!agrees) return false;
   lane.wake_peers();
-  lane.meet_peers([&](int peer) {
+  lane.each_peer([&](int peer) {
     const std::uint64_t found = Memory::exchange(access(link.rank(), peer), link.flagged(kEntered));
     lane.await_arrival(peer, [&] {
       std::uint64_t received[2] = {};
@@ -131,9 +131,11 @@ YALI_SHARED bool run_if_all_agree(Lane& lane, Work work) {
       return vote != Vote::kAbsent && found != link.flagged(kClosed);
     });
   });
+  lane.note_all_present();
   await_factors(lane);
 
   const bool starts = lane.sync();
+  lane.record_arrivals();
   if (starts && addresses.is_vetoed_by_peer) {
     lane.each_peer([&](int peer) { Memory::store(access(link.rank(), peer), link.flagged(kWithdrawn)); });
     return false;

@@ -16,10 +16,7 @@ template <class Lane>
 struct InBatch : Lane {
   using Lane::Lane;
 
-  template <class Body>
-  __device__ __forceinline__ void meet_peers(Body body) {
-    Lane::meet_peers(body, is_last_call());
-  }
+  __device__ __forceinline__ void note_all_present() { is_last_call() ? Lane::note_all_present() : __syncwarp(); }
 };
 
 /// Sums and averages of float32 and bfloat16.

@@ -86,28 +86,11 @@ class Block {
           });
   }
 
-  /// The next kernel is admitted here. Any sooner, it could take the room that a peer's lane, or another group's, still
-  /// needs.
-  ///
-  /// A call's first lane in each launch records it, while the movers are still busy.
-  template <class Body>
-  __device__ __forceinline__ void meet_peers(Body body, bool admits_next_kernel = true,
-                                             RecordLabel::Kind kind = RecordLabel::kCollective) {
-    if (thread_index() < kMovers) return;
-    const bool records =
-        thread_index() == kMovers && blockIdx.x == link.task->plan.first_lane && recording().record == nullptr;
-    const std::uint32_t number = records ? Recording::take_number<Memory>(link) : 0;
-    each_peer(body);
-    __syncwarp();
-    if (admits_next_kernel) once([] { admit_next_kernel(); });
-    if (records) recording().note_all_present<Memory>(link, number, kind, Memory::now_ns());
-  }
-
   template <class HasArrived>
   __device__ __forceinline__ void await_arrival(int peer, HasArrived has_arrived) {
     wait([&]() -> std::uint32_t {
       if (has_arrived()) return 0;
-      recording().last_peer = peer;
+      arrivals().last_peer = peer;
       return rank_bit(peer);
     });
   }
@@ -138,10 +121,22 @@ class Block {
 
   __device__ void wake_peers() {}
 
-  __device__ __forceinline__ void note_start() { recording() = {Memory::now_ns(), nullptr, kNobody}; }
+  /// Any sooner, the next kernel could take the room that a peer's lane, or another group's, still needs.
+  __device__ __forceinline__ void note_all_present() {
+    __syncwarp();
+    once([] { admit_next_kernel(); });
+  }
+
+  __device__ __forceinline__ void note_start() {
+    arrivals() = {Memory::now_ns(), kNobody, /*are_recorded=*/link.lane != 0};
+  }
+
+  __device__ __forceinline__ void record_arrivals() {
+    once([&] { arrivals().record<Memory>(link, Memory::now_ns()); });
+  }
 
   __device__ __forceinline__ void note_end() {
-    if (thread_index() == 0) recording().close<Memory>();
+    if (link.lane == 0) Memory::store(record_of(link, link.flag).end, Memory::now_ns());
   }
 
   __device__ void wipe(std::byte* at, std::uint32_t bytes) {
@@ -161,6 +156,11 @@ class Block {
   }
 
  protected:
+  static __device__ __forceinline__ Arrivals& arrivals() {
+    __shared__ Arrivals arrivals;
+    return arrivals;
+  }
+
   __device__ __forceinline__ void fail_unless(bool ok) { ok_ &= ok; }
 
   [[nodiscard]] __device__ __forceinline__ ReduceArguments reduce_arguments() {
@@ -200,11 +200,6 @@ class Block {
   }
 
  private:
-  static __device__ __forceinline__ Recording& recording() {
-    __shared__ Recording recording;
-    return recording;
-  }
-
   std::uint32_t slice_bytes_;
   bool ok_ = true;  // per thread, until sync() joins them
 };

@@ -17,8 +17,9 @@ Kernel summing_kernel(Collective collective, const Plan& plan) {
 
 inline Kernel choose_kernel(const Fingerprint& call, const Plan& plan) {
   const bool is_flash = plan.wire == Wire::kFlash;
-  if (call.collective == Collective::kAlltoallv) return uneven_kernel<UnevenLane>;
-  if (!reduces(call.collective)) return is_flash ? exchange_kernel<FlashLane<void>> : exchange_kernel<DirectLane<void>>;
+  if (call.collective == Collective::kAlltoallv) return uneven_kernel<InTurns<UnevenLane>>;
+  if (!reduces(call.collective))
+    return is_flash ? exchange_kernel<FlashLane<void>> : exchange_kernel<InTurns<DirectLane<void>>>;
   if (call.op == Op::kSum || call.op == Op::kAvg) {
     if (call.type == DataType::kFloat16) return summing_kernel<Float16>(call.collective, plan);
     if (call.type == DataType::kBFloat16) return summing_kernel<BFloat16>(call.collective, plan);

@@ -59,6 +59,19 @@ __device__ __forceinline__ void run_lane(const Launch& launch, Body collective) 
   run_lane<Lane>(launch, collective, [] {});
 }
 
+/// A call that is launched in turns ends with the last of them.
+template <class Lane>
+struct InTurns : Lane {
+  using Lane::Lane;
+
+  __device__ __forceinline__ void note_end() {
+    Link first = this->link;
+    if (blockIdx.x != 0 || first.lane + gridDim.x < first.task->plan.lanes) return;
+    first.lane = 0;
+    Memory::store(record_of(first, Memory::load(first.state(first.rank()).calls) / 2).end, Memory::now_ns());
+  }
+};
+
 template <class Lane>
 __device__ __forceinline__ void run_exchange(const Launch& launch) {
   run_lane<Lane>(launch, [&](Lane& lane) {
@@ -138,9 +151,12 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
 struct GateLane : Block {
   using Block::Block;
 
-  template <class Body>
-  __device__ __forceinline__ void meet_peers(Body body) {
-    Block::meet_peers(body, /*admits_next_kernel=*/true, RecordLabel::kGate);
+  __device__ __forceinline__ void record_arrivals() {
+    once([&] {
+      Memory::store(record_of(link, link.flag).gate,
+                    Packet{arrivals().start, static_cast<std::uint32_t>(arrivals().last_peer)});
+      arrivals().count_wait<Memory>(link, Memory::now_ns());
+    });
   }
 };
 
@@ -164,7 +180,6 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
   send_header(lane);
   await_headers(lane);
   lane.sync();
-  lane.note_end();
 }
 
 /// Thread r writes a word into rank r's workspace, by the same instruction as a signal.

@@ -84,13 +84,7 @@ struct Memory {
     return before;
   }
 
-  // The same holds for these three.
-  static __device__ __forceinline__ std::uint64_t count_up(std::uint64_t& word) {
-    std::uint64_t before = 0;
-    asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(&word) : "memory");
-    return before;
-  }
-
+  // The same holds for these two.
   static __device__ __forceinline__ void add(std::uint64_t& word, std::int64_t value) {
     asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" : : "l"(&word), "l"(value) : "memory");
   }

@@ -16,6 +16,7 @@ class Executor final : public GpuExecutor {
     launch_.workspaces = path().workspaces();
     const OnDevice on_device(connection_.device);
     const BesideCapture beside_capture;
+    notice_stream_ = make_stream();
     history_.emplace(island, Wait::Source::kGpuCall, &history_in(launch_.workspaces.at[island.rank()]),
                      connection_.resources);
   }
@@ -72,6 +73,7 @@ class Executor final : public GpuExecutor {
     const OnDevice on_device(connection_.device);
     const BesideCapture beside_capture;
     set_reachable(false);
+    check(cudaStreamSynchronize(notice_stream_.get()), "wait for a notice");
     history_->suspend();
     if (auto& zero_copy = connection_.resources->zero_copy) zero_copy->suspend(timeout);
     connection_.resources->memory.suspend(/*keeps_slots=*/false);
@@ -98,9 +100,9 @@ class Executor final : public GpuExecutor {
     if (poll() || !is_reachable_) return;  // a lane has left its own notice, or no peer's is running
     release_on(connection_.device, [&] {
       mark_all(path().workspaces(), ranks(), offsetof(WorkspaceHeader, notice), abort_notice(island_.rank()),
-               path().stream());
+               notice_stream_.get());
       const auto marked = std::make_shared<StreamEvent>();
-      marked->record(path().stream());
+      marked->record(notice_stream_.get());
       Leases::all().grant(marked, connection_.resources);
     });
   }
@@ -233,6 +235,7 @@ class Executor final : public GpuExecutor {
   const Island& island_;
   Connection connection_;
   std::optional<HistoryFetcher> history_;
+  PrivateStream notice_stream_;
   std::mutex reaching_;
   bool is_reachable_ = true;  // the workspaces are mapped
   Launch launch_{};

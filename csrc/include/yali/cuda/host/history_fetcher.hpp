@@ -148,7 +148,7 @@ class HistoryFetcher : NonCopyable {
   const History* history_;
   std::weak_ptr<void> resource_;
   int device_ = current_device();
-  PrivateStream stream_ = make_stream();
+  std::shared_ptr<CUstream_st> stream_ = shared_stream<HistoryFetcher>();
   std::shared_ptr<MappedHost<HistoryCopy>> copy_ =
       std::make_shared<MappedHost<HistoryCopy>>(allocate_mapped<HistoryCopy>());
   std::atomic<bool> is_called_ = true;

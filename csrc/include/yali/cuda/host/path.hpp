@@ -14,16 +14,18 @@ namespace yali::detail::cuda {
 /// One rank's test of a path. Some systems report peer access, and then drop the accesses or never end them.
 class PathTest {
  public:
-  void write(const Workspaces& workspaces, const Rendezvous& ranks, cudaStream_t stream) {
+  static void write(const Workspaces& workspaces, const Rendezvous& ranks) {
+    const PrivateStream stream = make_stream();
     mark_all(workspaces, ranks.size(), offsetof(WorkspaceHeader, path_test) + ranks.rank() * sizeof(kWord), kWord,
-             stream);
-    finish(stream);
+             stream.get());
+    finish(stream.get());
   }
 
   /// After all have written.
-  void read(const Workspaces& workspaces, const Rendezvous& ranks, cudaStream_t stream) {
-    launch(kernels.path_test, {1, dim3(ranks.size()), stream}, workspaces, ranks.rank(), found_.get());
-    finish(stream);
+  void read(const Workspaces& workspaces, const Rendezvous& ranks) {
+    const PrivateStream stream = make_stream();
+    launch(kernels.path_test, {1, dim3(ranks.size()), stream.get()}, workspaces, ranks.rank(), found_.get());
+    finish(stream.get());
     for (int peer = 0; peer < ranks.size(); ++peer) {
       if (found_->written[peer] == kWord && found_->read[peer] == kWord) continue;
       throw SetupError(join(found_->written[peer] != kWord ? "a test write by rank " : "a test read from rank ",
@@ -102,7 +104,6 @@ class Path {
   [[nodiscard]] bool has_atomics() const { return has_atomics_; }
   [[nodiscard]] const std::string& why() const { return why_; }
   [[nodiscard]] const Workspaces& workspaces() const { return workspaces_; }
-  [[nodiscard]] cudaStream_t stream() const { return tried_.back().stream(); }
 
   [[nodiscard]] std::size_t bytes() const {
     std::size_t bytes = 0;
@@ -166,12 +167,13 @@ class Path {
     };
     step("mapping", [&, this] {
       open_peers(ranks, inbox.value());
-      tests_.emplace_back().write(workspaces_, ranks, stream());
-      if (has_own_slots) tests_.back().write(slots(std::nullopt), ranks, stream());
+      tests_.emplace_back();
+      PathTest::write(workspaces_, ranks);
+      if (has_own_slots) PathTest::write(slots(std::nullopt), ranks);
     });
     step("test", [&] {
-      tests_.back().read(workspaces_, ranks, stream());
-      if (has_own_slots) tests_.back().read(slots(me), ranks, stream());  // a peer's are never read, which can hang
+      tests_.back().read(workspaces_, ranks);
+      if (has_own_slots) tests_.back().read(slots(me), ranks);  // a peer's are never read, which can hang
     });
     return obstacle;
   }

@@ -108,8 +108,8 @@ class IpcDriver final : public SegmentDriver {
   }
 
   void copy(void* to, const void* from, std::size_t bytes) {
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, table_.stream()), "reach the table of segments");
-    check(cudaStreamSynchronize(table_.stream()), "reach the table of segments");
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()), "reach the table of segments");
+    check(cudaStreamSynchronize(stream_.get()), "reach the table of segments");
   }
 
   int device_;
@@ -119,6 +119,7 @@ class IpcDriver final : public SegmentDriver {
   std::mutex retained_mutex_;
   std::map<std::uint64_t, RetainedPieces> retained_;  // by their ids
   std::mutex mutex_;
+  std::shared_ptr<CUstream_st> stream_ = shared_stream<IpcDriver>();
   MappedHost<Shifts> staging_ = allocate_mapped<Shifts>();
   Workspace table_{sizeof(SegmentTable)};
 };

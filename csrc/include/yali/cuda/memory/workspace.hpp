@@ -29,7 +29,6 @@ class Workspace {
   /// GPU memory that no peer maps.
   explicit Workspace(std::size_t bytes) : Workspace(Transport::kIpc, {bytes, bytes}, /*is_shared=*/false) {}
 
-  [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
   [[nodiscard]] std::size_t bytes() const { return size_.bytes; }
   [[nodiscard]] std::byte* get() const { return own_.get(); }
 
@@ -66,20 +65,20 @@ class Workspace {
   void allocate() {
     for (const auto& [place, bytes] : pieces_) {
       const Allocation allocation(bytes, place, is_shared_);
-      allocation.append_zeroed_to(own_, stream());
+      allocation.append_zeroed_to(own_, make_stream().get());
       if (is_shared_) shared_.push_back(allocation.share());
     }
   }
 
   void copy(std::byte* to, const std::byte* from) const {
-    check(cudaMemcpyAsync(to, from, kept_.size(), cudaMemcpyDefault, stream()), "move a workspace");
-    check(cudaStreamSynchronize(stream()), "move a workspace");
+    const PrivateStream stream = make_stream();
+    check(cudaMemcpyAsync(to, from, kept_.size(), cudaMemcpyDefault, stream.get()), "move a workspace");
+    check(cudaStreamSynchronize(stream.get()), "move a workspace");
   }
 
   WorkspaceSize size_;
   bool is_shared_;
   std::vector<std::pair<Allocation::Place, std::size_t>> pieces_;
-  PrivateStream stream_ = make_stream();
   DeviceMemory own_ = reserve_addresses(size_.bytes);
   std::vector<Descriptor> shared_;
   std::map<int, DeviceMemory> peers_;
