@@ -52,7 +52,8 @@ class Executor final : public Monitored {
   void update() override {
     mailbox_.flags.update(island_.health().page().gone(), island_.health().is_interrupted());
     island_.report_wait(Wait::Source::kCpuCall, mailbox_.flags.long_wait);
-    if (has_run_.exchange(false)) history_.read(history_in(workspaces_.at[island_.rank()]), {});
+    if (has_run_.exchange(false))
+      history_.read(history_in(workspaces_.at[island_.rank()], workspaces_.setting.layout), {});
   }
 
   void stop() override { mailbox_.flags.request_abort(); }

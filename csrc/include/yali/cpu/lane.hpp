@@ -146,7 +146,7 @@ class Lane {
     arrivals_.record<Memory>(link, arrivals_.last_peer == kNobody ? arrivals_.start : Memory::now_ns());
   }
   void note_end() {
-    if (link.lane == 0) Memory::store(record_of(link, link.flag).end, Memory::now_ns());
+    if (link.lane == 0) Memory::store(record_of(link).end, Memory::now_ns());
   }
 
   void wipe(std::byte* at, std::size_t bytes) { std::memset(at, 0, bytes); }

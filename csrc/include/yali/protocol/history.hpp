@@ -11,31 +11,28 @@ namespace yali::detail {
 
 inline constexpr int kNobody = -1;
 
-YALI_SHARED History& history_in(std::byte* workspace) {
-  return *reinterpret_cast<History*>(workspace + sizeof(WorkspaceHeader));
+YALI_SHARED History& history_in(std::byte* workspace, const Layout& layout) {
+  return *reinterpret_cast<History*>(workspace + layout.history());
 }
 
-/// Of lane 0's call with that flag.
-YALI_SHARED Record& record_of(const Link& link, std::uint32_t flag) {
+/// Of lane 0's call.
+YALI_SHARED Record& record_of(const Link& link) {
   static_assert(kFlagPeriod % History::kRecords == 0);
-  return history_in(link.workspaces[link.rank()]).records[flag % History::kRecords];
+  return history_in(link.workspaces[link.rank()], link.task->layout).records[link.flag % History::kRecords];
 }
 
 /// What lane 0, which records the collectives, knows of its call until the peers have arrived.
 struct Arrivals {
-  /// A shorter wait is only the way between two ranks.
-  static constexpr std::int64_t kShortestWaitNs = 2000;
-
   std::uint64_t start;
-  int last_peer;  // that was awaited
+  int last_peer;  // that was awaited for longer than the way between two ranks takes
   bool are_recorded;
 
   /// The whole wait is put down to the last peer, since the others have held up nobody.
   template <class Memory>
   YALI_SHARED void count_wait(const Link& link, std::uint64_t met) const {
-    const auto waited = static_cast<std::int64_t>(met - start);
-    if (last_peer != kNobody && waited >= kShortestWaitNs)
-      Memory::add(history_in(link.workspaces[link.rank()]).waited_ns[last_peer], waited);
+    if (last_peer == kNobody) return;
+    Memory::add(history_in(link.workspaces[link.rank()], link.task->layout).waited_ns[last_peer],
+                static_cast<std::int64_t>(met - start));
   }
 
   /// Only a call's first meeting counts.
@@ -43,7 +40,7 @@ struct Arrivals {
   YALI_SHARED void record(const Link& link, std::uint64_t met) {
     if (are_recorded) return;
     are_recorded = true;
-    Record& own = record_of(link, link.flag);
+    Record& own = record_of(link);
     Fingerprint call = link.task->fingerprint;
     call.digest = last_peer;
     Memory::store(own.call, bits_as<Packet>(call));

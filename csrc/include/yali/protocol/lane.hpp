@@ -23,7 +23,7 @@
 //   wake_peers()                     wakes peers that went to sleep in a wait
 //   await_arrival(peer, has_arrived) wait() for a peer's first word
 //   note_all_present()               after each_peer() has their headers
-//   note_start(), note_end()         on one thread; see history.hpp
+//   note_start(), note_end()         the first on one thread; see history.hpp
 //   record_arrivals()                after note_all_present(), when it holds up least
 //   wipe(at, bytes), give_up(state), factors()
 //                                    see sequence.hpp and header.hpp

@@ -1,6 +1,6 @@
 // Where everything lies in a rank's workspace. All ranks of a group use the same layout.
 //
-//   workspace = header, history, one region per lane, then Stream's slots for each lane
+//   workspace = header, one region per lane, the history, then Stream's slots for each lane
 //   region    = state, then two flagged halves
 //   half      = one control line per sender, then Flash's boxes for two hops
 //   slot      = one box per sender
@@ -48,8 +48,6 @@ struct alignas(kLine) History {
   Record records[kRecords];
 };
 
-inline constexpr std::uint32_t kFirstRegion = sizeof(WorkspaceHeader) + sizeof(History);
-
 // For fused operations that work on rows.
 inline constexpr std::uint32_t kRowUnit = 512;  // a piece of a row is a multiple of so many bytes
 inline constexpr std::uint32_t kLongestRow = 128 * kRowUnit;
@@ -89,8 +87,11 @@ struct Layout {
   std::uint32_t half = ranks * kLine + 2 * flash_hop;
   std::uint32_t slot = ranks * stream_box;
   std::uint32_t region = static_cast<std::uint32_t>(sizeof(LaneState)) + 2 * half;
-  std::uint32_t first_slot = kFirstRegion + lanes * region;  // or later
+  std::uint32_t first_slot = history() + static_cast<std::uint32_t>(sizeof(History));  // or later
 
+  [[nodiscard]] YALI_SHARED constexpr std::uint32_t history() const {
+    return static_cast<std::uint32_t>(sizeof(WorkspaceHeader)) + lanes * region;
+  }
   [[nodiscard]] std::size_t bytes() const { return first_slot + std::size_t{lanes} * kStreamSlots * slot; }
 };
 

@@ -126,7 +126,9 @@ struct Link : Flag {
     return *reinterpret_cast<WorkspaceHeader*>(workspaces[owner]);
   }
 
-  [[nodiscard]] YALI_SHARED std::uint32_t region() const { return kFirstRegion + lane * task->layout.region; }
+  [[nodiscard]] YALI_SHARED std::uint32_t region() const {
+    return sizeof(WorkspaceHeader) + lane * task->layout.region;
+  }
 
   [[nodiscard]] YALI_SHARED LaneState& state(int owner) const {
     return *reinterpret_cast<LaneState*>(workspaces[owner] + region());

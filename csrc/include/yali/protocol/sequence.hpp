@@ -37,6 +37,7 @@ YALI_SHARED bool run_in_sequence(Lane& lane, Body collective) {
   send_header(lane);
   collective();
   if (!lane.sync()) return false;
+  lane.note_end();
 
   // A word that no later call overwrote would pass for new when its flag comes round. So each half is
   // wiped after its last call of the period: peers have finished writing it, and write it again only
@@ -44,10 +45,7 @@ YALI_SHARED bool run_in_sequence(Lane& lane, Body collective) {
   if (link.flag >= kFlagPeriod - 1) {
     lane.wipe(link.workspaces[link.rank()] + link.half(link.parity()), link.task->layout.half);
   }
-  lane.once([&] {
-    Memory::store(calls, std::uint64_t{link.flag % kFlagPeriod} * 2);
-    lane.note_end();
-  });
+  lane.once([&] { Memory::store(calls, std::uint64_t{link.flag % kFlagPeriod} * 2); });
   return true;
 }
 

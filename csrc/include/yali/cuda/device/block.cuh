@@ -12,9 +12,10 @@ namespace yali::detail::cuda {
 inline constexpr std::uint32_t kGiveUp = ~0U;
 
 /// Polls until ready(), and then returns true. Now and then it calls check_wait(nanoseconds waited, ranks gone), which
-/// returns kHopeless to end the wait, or else the ranks that are gone by now.
-template <class Ready, class CheckWait>
-__device__ __forceinline__ bool poll_until(Ready ready, CheckWait check_wait) {
+/// returns kHopeless to end the wait, or else the ranks that are gone by now. After a few microseconds it also calls
+/// note_late() between polls.
+template <class Ready, class CheckWait, class NoteLate>
+__device__ __forceinline__ bool poll_until(Ready ready, CheckWait check_wait, NoteLate note_late) {
   // A wait that lasts is for a late rank. Polling flat out would then only take the L2 cache from other kernels.
   constexpr std::uint32_t kEagerPolls = 16;
   // That check reads host memory, so it happens only about once in a millisecond.
@@ -23,6 +24,8 @@ __device__ __forceinline__ bool poll_until(Ready ready, CheckWait check_wait) {
   std::uint32_t gone = 0;
 #pragma unroll 1
   for (std::uint32_t polls = 1; !ready(); ++polls) {
+    if (polls < kEagerPolls / 2) continue;
+    note_late();
     if (polls < kEagerPolls) continue;
     Memory::pause();
     if (polls % kPollsPerCheck != 0) continue;
@@ -79,20 +82,12 @@ class Block {
 
   template <class Pending>
   __device__ __forceinline__ void wait(Pending pending) {
-    std::uint32_t awaited = 0;
-    const auto ready = [&] { return (awaited = pending()) == 0; };
-    ok_ = ok_ && poll_until(ready, [&](std::uint64_t waited_ns, std::uint32_t gone) {
-            return check_wait(launch_of(link), link, awaited, waited_ns, gone);
-          });
+    wait(pending, [] {});
   }
 
   template <class HasArrived>
   __device__ __forceinline__ void await_arrival(int peer, HasArrived has_arrived) {
-    wait([&]() -> std::uint32_t {
-      if (has_arrived()) return 0;
-      arrivals().last_peer = peer;
-      return rank_bit(peer);
-    });
+    wait([&] { return has_arrived() ? 0 : rank_bit(peer); }, [&] { arrivals().last_peer = peer; });
   }
 
   __device__ __forceinline__ bool sync() { return ok_ = __syncthreads_and(static_cast<int>(ok_)) != 0; }
@@ -136,7 +131,7 @@ class Block {
   }
 
   __device__ __forceinline__ void note_end() {
-    if (link.lane == 0) Memory::store(record_of(link, link.flag).end, Memory::now_ns());
+    if (thread_index() == kClosingThread && link.lane == 0) Memory::store(record_of(link).end, Memory::now_ns());
   }
 
   __device__ void wipe(std::byte* at, std::uint32_t bytes) {
@@ -156,6 +151,9 @@ class Block {
   }
 
  protected:
+  /// It records a call's end, while the last warp releases the lane.
+  static constexpr std::uint32_t kClosingThread = kMovers - kWarp;
+
   static __device__ __forceinline__ Arrivals& arrivals() {
     __shared__ Arrivals arrivals;
     return arrivals;
@@ -200,6 +198,16 @@ class Block {
   }
 
  private:
+  template <class Pending, class NoteLate>
+  __device__ __forceinline__ void wait(Pending pending, NoteLate note_late) {
+    std::uint32_t awaited = 0;
+    const auto ready = [&] { return (awaited = pending()) == 0; };
+    const auto check = [&](std::uint64_t waited_ns, std::uint32_t gone) {
+      return check_wait(launch_of(link), link, awaited, waited_ns, gone);
+    };
+    ok_ = ok_ && poll_until(ready, check, note_late);
+  }
+
   std::uint32_t slice_bytes_;
   bool ok_ = true;  // per thread, until sync() joins them
 };

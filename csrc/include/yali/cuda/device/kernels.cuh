@@ -66,9 +66,13 @@ struct InTurns : Lane {
 
   __device__ __forceinline__ void note_end() {
     Link first = this->link;
-    if (blockIdx.x != 0 || first.lane + gridDim.x < first.task->plan.lanes) return;
-    first.lane = 0;
-    Memory::store(record_of(first, Memory::load(first.state(first.rank()).calls) / 2).end, Memory::now_ns());
+    if (thread_index() != Lane::kClosingThread || blockIdx.x != 0 || first.lane + gridDim.x < first.task->plan.lanes)
+      return;
+    if (first.lane != 0) {
+      first.lane = 0;
+      first.flag = Memory::load(first.state(first.rank()).calls) / 2;
+    }
+    Memory::store(record_of(first).end, Memory::now_ns());
   }
 };
 
@@ -153,8 +157,7 @@ struct GateLane : Block {
 
   __device__ __forceinline__ void record_arrivals() {
     once([&] {
-      Memory::store(record_of(link, link.flag).gate,
-                    Packet{arrivals().start, static_cast<std::uint32_t>(arrivals().last_peer)});
+      Memory::store(record_of(link).gate, Packet{arrivals().start, static_cast<std::uint32_t>(arrivals().last_peer)});
       arrivals().count_wait<Memory>(link, Memory::now_ns());
     });
   }

@@ -32,7 +32,8 @@ struct Warp {
   template <class Ready>
   static __device__ __forceinline__ bool await(const MessageBatch& batch, const Label& label, Ready ready) {
     return poll_until(
-        ready, [&](std::uint64_t waited_ns, std::uint32_t gone) { return check(batch, label, waited_ns, gone); });
+        ready, [&](std::uint64_t waited_ns, std::uint32_t gone) { return check(batch, label, waited_ns, gone); },
+        [] {});
   }
 
   static __device__ __noinline__ void await_sender(const MessageBatch& batch, const MessageLane& own,

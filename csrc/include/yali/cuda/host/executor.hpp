@@ -17,7 +17,8 @@ class Executor final : public GpuExecutor {
     const OnDevice on_device(connection_.device);
     const BesideCapture beside_capture;
     notice_stream_ = make_stream();
-    history_.emplace(island, Wait::Source::kGpuCall, &history_in(launch_.workspaces.at[island.rank()]),
+    history_.emplace(island, Wait::Source::kGpuCall,
+                     &history_in(launch_.workspaces.at[island.rank()], connection_.setting.layout),
                      connection_.resources);
   }
 
