@@ -100,6 +100,27 @@ TEST(GpuStatus, ACallThatIsLaunchedInTurnsShowsOnce) {
   EXPECT_LE(calls[0].end, calls[1].start);
 }
 
+TEST(GpuStatus, ABarrierOfTheHostsIsPutDownToTheLastRankAlone) {
+  using namespace std::chrono_literals;
+  MPIComm comm(MPI_COMM_WORLD, kLongestWait);
+  if (comm.size() < 3) GTEST_SKIP();
+  Array<float> data(std::vector<float>(8, 1));
+  allreduce(comm, in_place, data);  // from now on the hosts meet by messages
+  detail::Communicator& group = *comm.state().group;
+  MPI_Barrier(MPI_COMM_WORLD);
+  const detail::Timeout before = detail::monotonic_now();
+  std::this_thread::sleep_for(comm.rank() == 1 ? 900ms : comm.rank() == 2 ? 500ms : 0ms);
+  group.meet_after(std::nullopt, {});
+  const std::vector<PastCall> calls = await_history(before, 1);
+  MPI_Barrier(MPI_COMM_WORLD);
+  const std::vector<RankStatus> ranks = group.health().page().statuses();
+  EXPECT_GE(ranks[1].awaited_for, 300ms);
+  EXPECT_LT(ranks[2].awaited_for, 200ms);
+  const auto barrier = std::ranges::find(calls, "barrier()", [](const PastCall& call) { return describe(call.call); });
+  ASSERT_NE(barrier, calls.end());
+  EXPECT_TRUE(comm.rank() == 1 || barrier->peer == 1);
+}
+
 TEST(GpuStatus, AMessageShowsWithItsPeer) {
   MPIComm comm(MPI_COMM_WORLD, kLongestWait);
   Array<float> data(std::vector<float>(8, 1));

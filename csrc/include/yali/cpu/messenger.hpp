@@ -138,6 +138,7 @@ class Messenger final : public Monitored {
     Deadline deadline;
     Done done;
     std::exception_ptr error = nullptr;
+    int last_heard = kNobody;
   };
 
   struct Pending {
@@ -189,16 +190,16 @@ class Messenger final : public Monitored {
   void remember(const Pending& ended) {
     const Transfer& transfer = ended.transfer;
     if (transfer.is_set_up) return;
-    const Timeout start = ended.batch->deadline.start.time_since_epoch();
-    const Timeout met = ended.met.time_since_epoch();
+    Batch& batch = *ended.batch;
     const bool is_barrier = transfer.envelope.purpose == kBarrier;
-    if (is_barrier && !transfer.sends) health_.page().count_wait(transfer.peer, met - start);
-    if (is_barrier && ended.batch->left > 1) return;
-    const Action action = action_of(transfer);
+    if (!transfer.sends) batch.last_heard = transfer.peer;
+    if (is_barrier && batch.left > 1) return;
+    const Timeout start = batch.deadline.start.time_since_epoch();
     const Timeout end = monotonic_now();
-    health_.page().remember({start, is_barrier ? end : met, end, action.call,
-                             is_barrier && transfer.sends ? kNobody : transfer.peer, Wait::Source::kCpuMessage,
-                             action.type});
+    if (is_barrier) health_.page().count_wait(batch.last_heard, end - start);
+    const Action action = action_of(transfer);
+    health_.page().remember({start, is_barrier ? end : ended.met.time_since_epoch(), end, action.call,
+                             is_barrier ? batch.last_heard : transfer.peer, Wait::Source::kCpuMessage, action.type});
   }
 
   static Action action_of(const Transfer& transfer) {

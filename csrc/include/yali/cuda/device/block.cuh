@@ -12,7 +12,7 @@ namespace yali::detail::cuda {
 inline constexpr std::uint32_t kGiveUp = ~0U;
 
 /// Polls until ready(), and then returns true. Now and then it calls check_wait(nanoseconds waited, ranks gone), which
-/// returns kHopeless to end the wait, or else the ranks that are gone by now. After a few microseconds it also calls
+/// returns kGiveUp to end the wait, or else the ranks that are gone by now. After a few microseconds it also calls
 /// note_late() between polls.
 template <class Ready, class CheckWait, class NoteLate>
 __device__ __forceinline__ bool poll_until(Ready ready, CheckWait check_wait, NoteLate note_late) {
