@@ -87,7 +87,7 @@ def test_it_runs_from_a_folder_with_a_space_and_names_a_missing_engine(tmp_path,
 
 def test_it_exports_only_nccls_names_and_links_no_framework(nccl):
     names = exported(yali_nccl.PRELOAD) - {"dlsym", "cudaFree"}
-    assert {name.removesuffix("Config") for name in names} <= exported(nccl) and len(names) == 41
+    assert {name.removesuffix("Config") for name in names} <= exported(nccl) and len(names) == 44
     assert exported(ENGINE) == {"yali_nccl_engine"}
     for library in (yali_nccl.PRELOAD, ENGINE):
         needed = re.findall(r"NEEDED +(\S+?)\.so", output_of("objdump", "-p", library))
