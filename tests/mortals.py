@@ -36,6 +36,7 @@ def _live(rank, size, device, body, arguments, path, timeout, variables, connect
         dist.init_process_group("yali", store=store, rank=rank, world_size=size, timeout=timeout)
         connection.send((None, body(rank, size, device, *arguments)))
     except BaseException:
+        traceback.print_exc()  # run() gives only the lowest rank's failure, which may follow from this one
         connection.send((traceback.format_exc(), None))
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -62,7 +62,7 @@ std::string to_json(const GroupStatus& group, const Diagnosis& diagnosis, bool w
                 quote(kStates[static_cast<int>(rank.state)]), R"(,"idle_seconds":)", seconds_since(rank.called_at),
                 R"(,"cpu":)", calls(0), R"(,"cuda":)", calls(1), R"(,"waits":)", array_of(rank.waits, of_wait),
                 R"(,"awaited_seconds":)", seconds(rank.awaited_for), R"(,"seconds_for_other_islands":)",
-                seconds(rank.waited_across), R"(,"lateness":)", rank.lateness.share,
+                seconds(rank.waited_across), R"(,"lateness":)", rank.lateness.is_persistent() ? rank.lateness.share : 0,
                 with_history ? R"(,"history":)" + array_of(rank.history, of_call) : "", "}");
   };
   return join(R"({"size":)", group.size, R"(,"failed":)", group.has_failed ? "true" : "false", R"(,"ranks":)",

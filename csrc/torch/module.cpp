@@ -40,7 +40,7 @@ py::dict describe_waiting(ProcessGroupYali& group) {
   double across = 0;
   for (const yali::detail::RankStatus& rank : group.comm->health().page().statuses()) {
     awaited[py::int_(rank.last.rank)] = seconds(rank.awaited_for);
-    if (rank.lateness.share != 0) stragglers[py::int_(rank.last.rank)] = rank.lateness.share;
+    if (rank.lateness.is_persistent()) stragglers[py::int_(rank.last.rank)] = rank.lateness.share;
     if (rank.last.rank == group.getRank()) across = seconds(rank.waited_across);
   }
   return py::dict("awaited_seconds"_a = awaited, "stragglers"_a = stragglers, "seconds_for_other_islands"_a = across);

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <random>
+#include <yali/control/diagnosis.hpp>
 #include <yali/control/stragglers.hpp>
 
 namespace {
@@ -31,7 +32,7 @@ Named simulate(int ranks, Timeout work, int steps, const Slowdown& slowdown) {
       stragglers.add_round(next_round,
                            [&](std::size_t waiter, std::size_t awaited) { return waited[waiter][awaited]; });
       for (int rank = 0; rank < ranks; ++rank) {
-        if (stragglers.lateness_of(rank).share != 0) named.try_emplace(rank, step);
+        if (stragglers.lateness_of(rank).is_persistent()) named.try_emplace(rank, step);
       }
     }
     const auto last = std::ranges::max_element(arrivals);
@@ -59,6 +60,28 @@ TEST(Stragglers, NoneIsNamedForNoiseOrARareStallOrBecauseAnotherIsEarly) {
                               [](int rank, int step) { return rank == 0 && step == 10 ? 2000 : 1; },
                               [](int rank, int /*step*/) { return rank == 0 ? 0.5 : 1; }};
   for (const Slowdown& slowdown : healthy) EXPECT_EQ(simulate(4, 50ms, 3000, slowdown), Named());
+}
+
+TEST(Stragglers, OneThatIsHeldUpInAnotherGroupIsNeverNamedWhenTheGroupsDisagreeForAWhile) {
+  // Rank 0 is slow for a while and holds rank 1 up, for which rank 2 then waits. Either group may notice that first.
+  for (const int lag : {-3, 3}) {
+    std::vector<Stragglers> pairs(2, Stragglers(2));
+    std::set<int> named;
+    for (int round = 0; round < 300; ++round) {
+      yali::detail::Job job{{3, {}, false, std::vector<yali::detail::RankStatus>(3)}};
+      for (int rank = 0; rank < 3; ++rank) job[0].ranks[rank].pid = job[0].ranks[rank].last.rank = rank;
+      for (const int late : {0, 1}) {
+        const Timeout waited = std::clamp(round - 10 - late * lag, 0, 100) * 2ms;
+        pairs[late].add_round(1h + round * 40ms, [&](std::size_t waiter, std::size_t awaited) {
+          return waiter > awaited ? waited.count() : 0;
+        });
+        job.push_back({2, {}, false, {job[0].ranks[late], job[0].ranks[late + 1]}});
+        for (const int rank : {0, 1}) job.back().ranks[rank].lateness = pairs[late].lateness_of(rank);
+      }
+      for (const auto& [rank, lateness] : yali::detail::Diagnosis(job).stragglers()) named.insert(rank);
+    }
+    EXPECT_EQ(named, std::set{0}) << "with a lag of " << lag;
+  }
 }
 
 }  // namespace

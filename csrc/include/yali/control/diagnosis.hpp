@@ -96,7 +96,8 @@ class Diagnosis {
     return text;
   }
 
-  /// The ranks that are persistently last in a group, but for those that another such rank holds up elsewhere.
+  /// The ranks that are persistently last in a group, but for those that are held up elsewhere. For that excuse it is
+  /// enough that a rank is often last, since no two groups come to their verdicts at the same moment.
   [[nodiscard]] std::map<int, Lateness> stragglers() const {
     std::map<int, Lateness> late;
     std::map<int, float> held_up;
@@ -106,7 +107,7 @@ class Diagnosis {
       for (const RankStatus& rank : group.ranks) {
         const int own = numbers_.at({&group, rank.last.rank});
         if (rank.lateness.share == 0) held_up[own] += longest;
-        if (rank.lateness.share > late[own].share) late[own] = rank.lateness;
+        if (rank.lateness.is_persistent() && rank.lateness.share > late[own].share) late[own] = rank.lateness;
       }
     }
     std::erase_if(late, [&](const auto& entry) { return entry.second.share <= 2 * held_up[entry.first]; });

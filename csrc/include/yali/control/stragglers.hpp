@@ -30,16 +30,20 @@ class Stragglers {
 
   /// By the shortest periods that show it.
   [[nodiscard]] Lateness lateness_of(std::size_t rank) const {
+    Lateness often;
     for (const Scale& scale : scales_) {
-      if (!scale.shares.empty() && scale.verdicts[rank].share != 0) return scale.verdicts[rank];
+      if (scale.verdicts.empty()) break;
+      if (scale.verdicts[rank].is_persistent()) return scale.verdicts[rank];
+      if (often.share == 0) often = scale.verdicts[rank];
     }
-    return {};
+    return often;
   }
 
  private:
   static constexpr std::size_t kScales = 14;
   static constexpr std::size_t kPeriods = 32;
-  static constexpr std::size_t kExceptions = 4;
+  static constexpr std::size_t kOften = 20;
+  static constexpr std::size_t kNearlyAlways = 28;
   static constexpr float kNoticeable = 0.025F;
 
   struct Scale {
@@ -59,10 +63,10 @@ class Stragglers {
             static_cast<float>((delays[rank] - usual) / static_cast<double>(length.count()));
         std::array<float, kPeriods> own = shares[rank];
         std::ranges::sort(own);
-        verdicts[rank] = own[kExceptions] < kNoticeable
-                             ? Lateness{}
-                             : Lateness{std::min(own[kPeriods / 2], 1.0F),
-                                        std::chrono::duration<float>(length * std::min(periods + 1, kPeriods)).count()};
+        const auto is_late_in = [&](std::size_t count) { return own[kPeriods - count] >= kNoticeable; };
+        const std::chrono::duration<float> window = length * std::min(periods + 1, kPeriods);
+        verdicts[rank] = {is_late_in(kOften) ? std::min(own[kPeriods / 2], 1.0F) : 0,
+                          is_late_in(kNearlyAlways) ? window.count() : 0};
       }
       ++periods;
     }

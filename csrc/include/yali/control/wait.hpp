@@ -35,10 +35,12 @@ struct PastCall {
   std::uint16_t unused = 0;
 };
 
-/// Of a rank that is persistently last, and otherwise zero.
+/// Of a rank that is often last, and otherwise zero.
 struct Lateness {
-  float share = 0;    // of the time, by which it arrives after the others...
-  float seconds = 0;  // ...over so long
+  float share = 0;    // of the time, by which it arrives after the others
+  float seconds = 0;  // for which it has been so nearly always, if it has
+
+  [[nodiscard]] bool is_persistent() const { return seconds != 0; }
 };
 
 struct RankStatus {
