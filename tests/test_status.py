@@ -1,5 +1,6 @@
 """`yali status`, the warning of a long wait, and the same line in a timeout."""
 
+import fcntl
 import json
 import os
 import re
@@ -75,6 +76,36 @@ LATE = r"rank 0 \(pid \d+\) has made no call for [\d.]+ s; "
 @pytest.mark.parametrize("step", ["first call", "new group"])
 def test_a_wait_in_set_up_counts_too(ranks, step):
     ranks.run(3, _late, "cpu", step, LATE + "ranks 1 and 2 wait for it")
+
+
+def _locked_store(rank, size, device, step, seen):
+    """Rank 0 holds the store's lock, and has no part in the set-up. Rank 3 looks on."""
+    pair, pids = new_group([1, 2]), [None] * size
+    dist.all_gather_object(pids, os.getpid())
+    with open(store().underlying_store.path) as file:
+        if rank == 0:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        dist.barrier()
+        if rank in (1, 2):
+            dist.barrier(pair) if step == "first call" else dist.new_group([1, 2], use_local_synchronization=True)
+        if rank == 3:
+            try:
+                waiters = "; ranks 1 and 2 wait for it"
+                job = stalls.await_diagnosis(lambda job: job["diagnosis"] == "the store does not answer" + waiters)
+                assert job["causes"] == ["store"] and "\n".join(describe(job)).count("waiting for the store") == 2
+                os.kill(pids[0], signal.SIGSTOP)
+                stalls.await_diagnosis(lambda job: job["diagnosis"] == f"rank 0 (pid {pids[0]}) is stopped{waiters}")
+            finally:
+                os.kill(pids[0], signal.SIGCONT)
+                seen.touch()
+        while rank == 0 and not seen.exists():
+            time.sleep(0.05)
+    dist.barrier()
+
+
+@pytest.mark.parametrize("step", ["first call", "new group"])
+def test_a_set_up_that_is_blocked_in_the_store_shows(tmp_path, step):
+    mortals.run(4, _locked_store, "cpu", step, tmp_path / "seen")
 
 
 def _across(rank, size, device):

@@ -38,8 +38,9 @@ def read_jobs(with_history: bool = False) -> list[dict[str, Any]]:
     return jobs
 
 
-def _names(ranks: list[int | None]) -> str:
-    return ", ".join("another island" if rank is None else f"rank {rank}" for rank in dict.fromkeys(ranks))
+def _names(ranks: list[int | str | None]) -> str:
+    others: dict[int | str | None, str] = {None: "another island", "store": "the store"}
+    return ", ".join(others.get(rank, f"rank {rank}") for rank in dict.fromkeys(ranks))
 
 
 def _doing(rank: dict[str, Any]) -> str:

@@ -14,7 +14,7 @@ def _phases(call: dict[str, Any]) -> Iterator[tuple[str, float, float]]:
 
 
 def _still_waiting(wait: dict[str, Any], now: float) -> dict[str, Any]:
-    peer = wait["for"][0] if len(wait["for"]) == 1 else None
+    peer = wait["for"][0] if len(wait["for"]) == 1 and wait["for"] != ["store"] else None
     return {
         **wait,
         "call": f"{wait['call']}, not ended",

@@ -36,7 +36,8 @@ std::string track_of(Wait::Source source) {
 }
 
 std::string to_json(const GroupStatus& group, const Diagnosis& diagnosis, bool with_history) {
-  const auto number = [&](int rank) {
+  const auto number = [&](int rank) -> std::string {
+    if (rank == kStore) return quote("store");
     const std::optional<int> known = rank == kNobody ? std::nullopt : diagnosis.number(group, rank);
     return known ? join(*known) : "null";
   };
@@ -71,7 +72,10 @@ std::string to_json(const GroupStatus& group, const Diagnosis& diagnosis, bool w
 
 std::string to_json(const Job& job, bool with_history) {
   const Diagnosis diagnosis(job);
-  const auto number = [](int rank) { return rank == Diagnosis::kElsewhere ? "null" : join(rank); };
+  const auto number = [](int rank) {
+    if (rank == kStore) return quote("store");
+    return rank == Diagnosis::kElsewhere ? "null" : join(rank);
+  };
   const auto of_group = [&](const GroupStatus& group) { return to_json(group, diagnosis, with_history); };
   return join(R"({"groups":)", array_of(job, of_group), R"(,"causes":)", array_of(diagnosis.causes(), number),
               R"(,"deadlock":)", array_of(diagnosis.cycle(), number), R"(,"diagnosis":)", quote(diagnosis.line()),

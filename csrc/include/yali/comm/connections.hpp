@@ -51,7 +51,7 @@ class Connections {
       everyone_ = rendezvous_of(host_island);
       return;
     }
-    everyone_.report_wait = report_waits_to(health.page());
+    everyone_.shown_on = {&health.page()};
     everyone_.is_interrupted = [this] { return health.is_interrupted(); };
     everyone_.find_obstacle = [this, find_exited = everyone_.find_obstacle](const Rendezvous::Round& round) {
       const std::optional<Failure> failure = health.failure();

@@ -130,7 +130,7 @@ class Diagnosis {
 
  private:
   using State = RankStatus::State;
-  enum class Reason : std::uint8_t { kDead, kStopped, kIdle, kBusy, kFar };
+  enum class Reason : std::uint8_t { kDead, kStopped, kIdle, kBusy, kFar, kSilentStore };
 
   struct Edge {
     int to;
@@ -146,10 +146,22 @@ class Diagnosis {
     std::vector<Edge> edges;
   };
 
+  /// By the job's numbers. If a rank is stopped, it is taken to serve or lock a store that does not answer.
+  [[nodiscard]] std::vector<int> awaited_in(const GroupStatus& group, const Wait& wait) const {
+    std::vector<int> ranks;
+    if (wait.awaited != std::vector{kStore}) {
+      for (const int peer : wait.awaited) ranks.push_back(number(group, peer).value_or(kElsewhere));
+      return ranks;
+    }
+    for (const auto& [rank, node] : nodes_) {
+      if (node.state == State::kStopped) ranks.push_back(rank);
+    }
+    return ranks.empty() ? wait.awaited : ranks;
+  }
+
   void add(const GroupStatus& group, const RankStatus& rank, const Wait& wait) {
     const int from = numbers_.at({&group, rank.last.rank});
-    for (const int peer : wait.awaited) {
-      const int to = number(group, peer).value_or(kElsewhere);
+    for (const int to : awaited_in(group, wait)) {
       if (to == from) continue;
       nodes_[to].awaited_since = std::min(nodes_[to].awaited_since.value_or(wait.since), wait.since);
       nodes_[from].edges.push_back({to, &wait, &group});
@@ -171,7 +183,7 @@ class Diagnosis {
 
   [[nodiscard]] Reason reason_of(int rank) const {
     const Node& node = nodes_.at(rank);
-    if (node.pid == 0) return Reason::kFar;
+    if (node.pid == 0) return rank == kStore ? Reason::kSilentStore : Reason::kFar;
     if (node.state != State::kRunning) return node.state == State::kDead ? Reason::kDead : Reason::kStopped;
     const bool has_called_since = node.called_at - node.awaited_since.value_or(now_) > std::chrono::seconds(1);
     return has_called_since && now_ - node.called_at < std::chrono::seconds(1) ? Reason::kBusy : Reason::kIdle;
@@ -190,6 +202,7 @@ class Diagnosis {
   [[nodiscard]] std::string describe_cause(Reason reason, const std::vector<int>& ranks) const {
     const char* is = ranks.size() == 1 ? " is " : " are ";
     const char* has = ranks.size() == 1 ? " has " : " have ";
+    if (reason == Reason::kSilentStore) return "the store does not answer";
     if (reason == Reason::kFar)
       return ranks[0] == kElsewhere ? "another island is late" : join(named("rank", ranks), is, "on another island");
     std::vector<int> pids;

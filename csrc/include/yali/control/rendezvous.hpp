@@ -14,6 +14,7 @@
 #include "yali/control/errors.hpp"
 #include "yali/control/process_state.hpp"
 #include "yali/control/rank_tree.hpp"
+#include "yali/control/status_page.hpp"
 
 namespace yali::detail {
 
@@ -57,8 +58,11 @@ class Rendezvous {
   std::function<std::optional<Failure>(const Round&)> find_obstacle = [](const Round& /*round*/) {
     return std::nullopt;
   };
-  /// Called again and again while a round waits.
-  std::function<void(const Round&)> report_wait = [](const Round& /*round*/) {};
+  /// Where its waits show, if anywhere.
+  struct {
+    const StatusPage* page = nullptr;
+    std::vector<int> ranks = {};  // the page's numbers of the meeting's, if they differ
+  } shown_on;
   std::function<bool()> is_interrupted = [] { return ProcessState::get().is_interrupted(); };
 
   [[nodiscard]] int rank() const { return rank_; }
@@ -137,8 +141,19 @@ class Rendezvous {
     return encode(std::string(reinterpret_cast<const char*>(&result), sizeof(result)));
   }
 
+  void report_wait(const Round& round) const {
+    if (shown_on.page == nullptr) return;
+    std::vector<int> missing = round.missing;
+    for (int& rank : missing) rank = shown_on.ranks.empty() ? rank : shown_on.ranks[rank];
+    shown_on.page->note_wait(Wait::Source::kSetup, Action::setup(round.topic), missing, round.waited);
+  }
+
   template <class Use>
   void through_bootstrap(Round& round, Use use) {
+    if (shown_on.page != nullptr) shown_on.page->note_request(round.waited);
+    const Finally answered([this] {
+      if (shown_on.page != nullptr) shown_on.page->note_answer();
+    });
     try {
       use();
     } catch (const Error&) {

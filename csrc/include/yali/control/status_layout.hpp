@@ -65,7 +65,7 @@ struct WaitSlot {
   std::atomic<std::int64_t> since;
   std::atomic<std::int64_t> seen_at;
   std::atomic<std::uint64_t> mates;
-  std::atomic<int> far;  // one of the awaited ranks of other islands
+  std::atomic<int> far;  // one of the awaited ranks of other islands, or kStore
   std::atomic<Action::Type> type;
   SharedCall call;
 };

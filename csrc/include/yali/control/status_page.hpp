@@ -54,6 +54,8 @@ class StatusPage {
       }
       if (entry.state > State::kPresent) gone_ |= rank_bit(peer);
     }
+    if (const std::int64_t asked_at = asked_at_; asked_at != 0 && Timeout(now() - asked_at) > status::kLapse / 2)
+      note_wait(Wait::Source::kSetup, Action::setup(""), {kStore}, Timeout(now() - setting_up_since_));
     if (rank_ == 0 && ranks_ > 1) find_stragglers();
   }
 
@@ -148,6 +150,14 @@ class StatusPage {
   }
 
   // These are for any thread.
+
+  /// Around a request to the store, in a set-up that has `waited` so long. A stopped process that serves or locks the
+  /// store blocks the thread, so the watchdog notes that wait in its place.
+  void note_request(Timeout waited) const {
+    setting_up_since_ = now() - waited.count();
+    asked_at_ = now();
+  }
+  void note_answer() const { asked_at_ = 0; }
 
   /// For the group's rank `name` to reach a collective, if that is another of the island.
   void count_wait(int name, Timeout waited) {
@@ -254,6 +264,8 @@ class StatusPage {
 
   std::atomic<std::uint64_t> gone_ = 0;
   std::atomic<bool> is_active_ = false;
+  mutable std::atomic<std::int64_t> asked_at_ = 0;
+  mutable std::atomic<std::int64_t> setting_up_since_ = 0;
 };
 
 }  // namespace yali::detail

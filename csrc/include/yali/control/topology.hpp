@@ -22,15 +22,6 @@ struct Parent {
   }
 };
 
-/// For Rendezvous::report_wait. `ranks` are the page's numbers of the meeting's, if they differ.
-inline auto report_waits_to(const StatusPage& page, std::vector<int> ranks = {}) {
-  return [&page, ranks = std::move(ranks)](const Rendezvous::Round& round) {
-    std::vector<int> missing = round.missing;
-    for (int& rank : missing) rank = ranks.empty() ? rank : ranks[rank];
-    page.note_wait(Wait::Source::kSetup, Action::setup(round.topic), missing, round.waited);
-  };
-}
-
 class Topology {
  public:
   /// Waits for every rank. `is_one_process`: they are all ranks of this process.
@@ -111,8 +102,8 @@ class Topology {
 
   /// In a large group, a rank looks for its island only among those that seem to be on its machine.
   Islands meet(Rendezvous& everyone, Timeout timeout, const Parent& parent, bool is_one_process) {
-    const Finally met([&, before = everyone.report_wait] { everyone.report_wait = before; });  // the parent may go
-    if (parent.page != nullptr) everyone.report_wait = report_waits_to(*parent.page, parent.ranks);
+    const Finally met([&] { everyone.shown_on = {}; });  // the parent may go
+    everyone.shown_on = {parent.page, parent.ranks};
     if (!everyone.is_tree()) {
       introduce(everyone, timeout, parent, is_one_process);
       return Islands::by_label(find_first_mates(everyone, timeout)).cut_to(kMaxHostRanks);

@@ -2,11 +2,15 @@
 #pragma once
 
 #include "yali/control/failure.hpp"
+#include "yali/protocol/history.hpp"
 
 namespace yali::detail {
 
 /// On the machine's monotonic clock, which all its processes share.
 inline Timeout monotonic_now() { return std::chrono::steady_clock::now().time_since_epoch(); }
+
+/// In place of an awaited rank: what the ranks meet through, such as PyTorch's store.
+inline constexpr int kStore = kNobody - 1;
 
 struct Wait {
   /// A rank can be in one wait of each at once.

@@ -80,7 +80,7 @@ inline Rendezvous rendezvous_among(const Island& island, const std::vector<int>&
     const auto gone = std::ranges::find_if(round.missing, [&](int rank) { return page.is_gone(rank); });
     return gone == round.missing.end() ? page.first_failure() : round.lost({*gone});
   };
-  rendezvous.report_wait = report_waits_to(island.health().page());
+  rendezvous.shown_on = {&island.health().page()};
   return rendezvous;
 }
 
