@@ -149,6 +149,15 @@ inline PrivateStream make_stream() {
   return PrivateStream(stream, {current_device()});
 }
 
+/// The process's one T for that GPU, made from its number. As with process_wide(), it is never destroyed.
+template <class T>
+T& per_device(int device) {
+  static std::mutex mutex;
+  static auto& all = *new std::map<int, T>;
+  const std::lock_guard lock(mutex);
+  return all.try_emplace(device, device).first->second;
+}
+
 /// The current GPU's one stream for all of a kind of `User`, since each stream takes GPU memory.
 template <class User>
 std::shared_ptr<CUstream_st> shared_stream() {

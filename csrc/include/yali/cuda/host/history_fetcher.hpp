@@ -45,7 +45,7 @@ class HistoryFetcher : NonCopyable {
   }
 
   void resume() {
-    if (is_wanted_) Thread::of(device_).add(*this);
+    if (is_wanted_) per_device<Thread>(device_).add(*this);
   }
 
  private:
@@ -53,15 +53,8 @@ class HistoryFetcher : NonCopyable {
 
   class Thread {
    public:
-    static Thread& of(int device) {
-      static std::mutex mutex;
-      static auto& all = *new std::map<int, Thread>;
-      const std::lock_guard lock(mutex);
-      return all[device];
-    }
-
     /// After the driver's own handlers are in place, so that it stops before the driver unloads.
-    Thread() {
+    explicit Thread(int device) : device_(device) {
       on_exit([](int /*status*/, void* self) { static_cast<Thread*>(self)->stop(); }, this);
     }
 
@@ -88,10 +81,11 @@ class HistoryFetcher : NonCopyable {
         const std::lock_guard lock(mutex_);
         is_running_ = !fetchers_.empty() && !is_exiting_;
         if (!is_running_) return;
-        for (HistoryFetcher* fetcher : fetchers_) release_on(fetcher->device_, [&] { fetcher->step(); });
+        for (HistoryFetcher* fetcher : fetchers_) release_on(device_, [&] { fetcher->step(); });
       }
     }
 
+    int device_;
     ForkGuard fork_;
     std::atomic<bool> is_exiting_ = false;
     std::timed_mutex mutex_;
@@ -101,7 +95,7 @@ class HistoryFetcher : NonCopyable {
 
   /// Returns whether its last kernel has ended.
   bool stop() {
-    Thread::of(device_).remove(*this);
+    per_device<Thread>(device_).remove(*this);
     return await_copy(std::chrono::milliseconds(100));
   }
 

@@ -63,7 +63,7 @@ class CudaRuntime final : public GpuRuntime {
     check(cudaDeviceSynchronize(), "wait for the GPU");
   }
 
-  void trim(int device) override { MappingContext::of(device).destroy_if_unused(); }
+  void trim(int device) override { per_device<MappingContext>(device).destroy_if_unused(); }
 
   void push_range(const char* name, std::size_t bytes) override {
     nvtxEventAttributes_t range{};

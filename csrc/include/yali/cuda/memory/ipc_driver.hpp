@@ -114,7 +114,7 @@ class IpcDriver final : public SegmentDriver {
 
   int device_;
   std::uint32_t tenants_;
-  MappingContext& mappings_ = MappingContext::of(device_);
+  MappingContext& mappings_ = per_device<MappingContext>(device_);
   std::map<std::byte*, DeviceMemory> virtual_;  // the peers'
   std::mutex retained_mutex_;
   std::map<std::uint64_t, RetainedPieces> retained_;  // by their ids

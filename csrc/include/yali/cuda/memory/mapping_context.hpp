@@ -6,7 +6,6 @@
 #pragma once
 
 #include <bit>
-#include <map>
 #include <mutex>
 
 #include "yali/cuda/api.hpp"
@@ -17,13 +16,6 @@ namespace yali::detail::cuda {
 /// Any thread.
 class MappingContext {
  public:
-  static MappingContext& of(int device) {
-    static std::mutex mutex;
-    static auto& all = *new std::map<int, MappingContext>;
-    const std::lock_guard lock(mutex);
-    return all.try_emplace(device, device).first->second;
-  }
-
   explicit MappingContext(int device) : device_(device) {}
 
   /// Null if it cannot be mapped.
