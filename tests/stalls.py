@@ -22,15 +22,14 @@ WORKERS = 4  # one more rank looks on
 KINDS = ["stuck", "stopped", "deadlock"]
 
 
-def own_job():
-    jobs = json.loads(python("-m", "yali_torch", "status", "--json").stdout)
+def own_job(jobs):
     (job,) = [job for job in jobs if any(rank["pid"] == os.getpid() for rank in job["groups"][0]["ranks"])]
     return job
 
 
 def await_diagnosis(is_right):
     deadline = time.monotonic() + 15
-    while not is_right(job := own_job()):
+    while not is_right(job := own_job(json.loads(python("-m", "yali_torch", "status", "--json").stdout))):
         assert time.monotonic() < deadline, job
     return job
 

@@ -4,25 +4,18 @@ python tests/stragglers.py [--device cuda] [--slowdown 0.05] [--step-ms 40]
 """
 
 import argparse
-import os
 import time
 
 import torch
 import torch.distributed as dist
 from ranks import Ranks, new_group, store
+from stalls import own_job
 
 import yali_torch
 from yali_torch._mps import private_mps
 from yali_torch._status import read_jobs
 
 STEPS = 100
-
-
-def own_job(**options):
-    (job,) = [
-        job for job in read_jobs(**options) if any(rank["pid"] == os.getpid() for rank in job["groups"][0]["ranks"])
-    ]
-    return job
 
 
 def make_step(device, seconds, groups, replays):
@@ -52,7 +45,7 @@ def _steps(rank, size, device, slow, slowdown, seconds, replays):
     if rank == 4:
         named, job = {}, None
         while (done := store().add("steps", 0)) < STEPS:
-            job = own_job()
+            job = own_job(read_jobs())
             named = dict.fromkeys(job["stragglers"], done) | named
             time.sleep(0.1)
         store().set("seen", "")

@@ -12,9 +12,10 @@ import torch
 import torch.distributed as dist
 from programs import python
 from ranks import new_group, on_islands
+from stalls import own_job
 
 import yali_torch
-from yali_torch._status import describe
+from yali_torch._status import describe, read_jobs
 
 
 def test_a_slow_rank_is_named_and_not_those_that_it_holds_up(ranks, device):
@@ -45,7 +46,7 @@ def _across(rank, size, device):
     time.sleep(0.5 * (rank == 3))
     dist.barrier()
     time.sleep(0.2)
-    text = "\n".join(describe(stragglers.own_job()))
+    text = "\n".join(describe(own_job(read_jobs())))
     dist.barrier()
     return yali_torch.info(), text
 
